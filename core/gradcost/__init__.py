@@ -1,0 +1,66 @@
+"""Where every byte and millisecond of a PyTorch training step goes.
+
+Names load on first use, so that importing gradcost does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gradcost.client import Client
+    from gradcost.engine.recorder import Recording, memory_report, record, scope
+    from gradcost.errors import (
+        GradcostError,
+        JobFailedError,
+        RecordingError,
+        ServiceError,
+        SpecError,
+    )
+    from gradcost.profile import Profile
+    from gradcost.spec import Spec
+    from gradcost.spec.reader import read_spec
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Client",
+    "GradcostError",
+    "JobFailedError",
+    "Profile",
+    "Recording",
+    "RecordingError",
+    "ServiceError",
+    "Spec",
+    "SpecError",
+    "memory_report",
+    "read_spec",
+    "record",
+    "scope",
+]
+
+_HOMES = {
+    "Client": "client",
+    "GradcostError": "errors",
+    "JobFailedError": "errors",
+    "Profile": "profile",
+    "Recording": "engine.recorder",
+    "RecordingError": "errors",
+    "ServiceError": "errors",
+    "Spec": "spec",
+    "SpecError": "errors",
+    "memory_report": "engine.recorder",
+    "read_spec": "spec.reader",
+    "record": "engine.recorder",
+    "scope": "engine.recorder",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gradcost' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"gradcost.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,5 @@
+import sys
+
+from gradcost.cli import main
+
+sys.exit(main())

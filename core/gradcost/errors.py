@@ -1,0 +1,79 @@
+"""Every error that gradcost raises on purpose. `kind` is its name in JSON."""
+
+
+class GradcostError(Exception):
+    kind = "internal_error"
+
+
+class SpecError(GradcostError, ValueError):
+    """The spec asks for something that cannot be done."""
+
+    kind = "invalid_spec"
+
+
+class SpecTooLargeError(SpecError):
+    kind = "too_large"
+
+
+class MissingExtraError(GradcostError):
+    """The model comes from a library that is not installed."""
+
+    kind = "missing_extra"
+
+
+class HubError(GradcostError):
+    """The Hugging Face Hub did not give a model's config."""
+
+    kind = "hub_error"
+
+
+class RecordingError(GradcostError):
+    """The recorder cannot give right numbers here, so it gives none."""
+
+    kind = "unmeasurable"
+
+
+class SettingError(GradcostError):
+    """A flag or an environment variable has an unusable value."""
+
+    kind = "invalid_setting"
+
+
+class RequestError(GradcostError):
+    """A request to the service has an unusable parameter."""
+
+    kind = "invalid_request"
+
+
+class NotFoundError(GradcostError):
+    kind = "not_found"
+
+
+class ConflictError(GradcostError):
+    """The request does not suit the state that the job is in."""
+
+    kind = "conflict"
+
+
+class StoreError(GradcostError):
+    """The database cannot be used."""
+
+    kind = "unavailable"
+
+
+class ServiceError(GradcostError):
+    """The service refused a request, or could not be reached (`status` is then None)."""
+
+    def __init__(self, message: str, kind: str = "unavailable", status: int | None = None) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.status = status
+
+
+class JobFailedError(GradcostError):
+    """A job ended without a profile."""
+
+    def __init__(self, message: str, kind: str = "crash", traceback: str | None = None) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.traceback = traceback

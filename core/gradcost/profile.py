@@ -1,0 +1,124 @@
+"""What a run measured. `docs/profile.md` defines every number."""
+
+from typing import Any, Literal, get_args
+
+from pydantic import BaseModel, ConfigDict
+
+from gradcost.spec import Spec
+
+FORMAT = 1
+
+Kind = Literal["module", "autograd", "op", "scope"]
+Phase = Literal["forward", "backward", "recompute", "curvature", "optimizer"]
+Category = Literal[
+    "parameters", "buffers", "inputs", "gradients", "optimizer", "activations", "temporary", "other"
+]
+
+CATEGORIES: tuple[Category, ...] = get_args(Category)
+
+
+class Value(BaseModel):
+    """Frozen, and deaf to unknown fields, so that a client can read a newer service's replies."""
+
+    model_config = ConfigDict(frozen=True, extra="ignore")
+
+
+class Function(Value):
+    """All the calls of one thing, from one place in the call tree."""
+
+    id: int
+    parent: int | None
+    depth: int
+    kind: Kind
+    name: str
+    module: str | None
+    source: str | None
+    phase: Phase
+    calls: int
+    seconds: float
+    self_seconds: float
+    used_bytes: int
+    self_used_bytes: int
+    acquired_bytes: int
+    self_acquired_bytes: int
+    at_peak_bytes: int
+    self_at_peak_bytes: int
+
+
+class Site(Value):
+    """Live bytes of one category, and where they were allocated."""
+
+    category: Category
+    module: str | None
+    source: str | None
+    function: str | None
+    bytes: int
+
+
+class Moment(Value):
+    """A point on the timeline of live bytes."""
+
+    seconds: float
+    phase: Phase
+    live_bytes: int
+    by_category: dict[Category, int]
+
+
+class Memory(Value):
+    peak_bytes: int
+    resident_bytes: int
+    step_peak_bytes: int
+    requested_peak_bytes: int | None
+    reserved_peak_bytes: int | None
+    peak_phase: Phase
+    at_peak: dict[Category, int]
+    at_peak_sites: list[Site]
+    timeline: list[Moment]
+    leak_bytes_per_step: int
+    leak_sites: list[Site]
+    resident_samples_bytes: list[int]
+
+
+class Time(Value):
+    step_seconds: float
+    samples_seconds: list[float]
+    recorded_seconds: float
+
+
+class Environment(Value):
+    gradcost: str
+    python: str
+    torch: str
+    libraries: dict[str, str]
+    platform: str
+    device: str
+    device_name: str
+    cpu_capability: str
+    cuda: str | None
+    threads: int
+    optimizer_implementation: str | None
+
+
+class Check(Value):
+    passed: bool | None
+    max_error: float | None
+    note: str | None
+
+
+class Profile(Value):
+    format: int
+    spec: Spec
+    environment: Environment
+    estimated: bool
+    memory: Memory
+    time: Time
+    check: Check
+    strategy: dict[str, Any]
+    notes: list[str]
+    functions: list[Function]
+
+    def __str__(self) -> str:
+        # The default would print every function.
+        return f"Profile({self.spec.name!r}, peak_bytes={self.memory.peak_bytes}, ...)"
+
+    __repr__ = __str__

@@ -1,0 +1,72 @@
+"""The `GRADCOST_*` environment variables, and their defaults."""
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self, TypeVar
+
+from gradcost.errors import SettingError
+from gradcost.units import parse_size
+
+DEFAULT_PORT = 8000
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What the API and the workers of one deployment are started with."""
+
+    data: Path
+    database_url: str
+    broker_url: str
+    broker_prefix: str
+    lease_seconds: float
+    time_limit_seconds: float
+    memory_limit_bytes: int | None
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        data = (_read("DATA", Path) or _default_data()).expanduser().absolute()
+        return cls(
+            data=data,
+            database_url=_read("DATABASE_URL", str) or f"sqlite:///{data / 'gradcost.db'}",
+            broker_url=_read("BROKER_URL", str) or f"sqla+sqlite:///{data / 'wakeups.db'}",
+            broker_prefix=_read("BROKER_PREFIX", str) or "gradcost:",
+            lease_seconds=_read("LEASE_SECONDS", _seconds) or 30.0,
+            time_limit_seconds=_read("TIME_LIMIT_SECONDS", _seconds) or 3600.0,
+            memory_limit_bytes=memory_limit_bytes(),
+        )
+
+
+def memory_limit_bytes() -> int | None:
+    return _read("MEMORY_LIMIT", parse_size)
+
+
+def service_url() -> str:
+    return _read("URL", str) or f"http://127.0.0.1:{DEFAULT_PORT}"
+
+
+def service_token() -> str | None:
+    return _read("TOKEN", str)
+
+
+def _default_data() -> Path:
+    return Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "gradcost"
+
+
+def _seconds(text: str) -> float:
+    seconds = float(text)
+    if not 0 < seconds < math.inf:
+        raise ValueError("Give a positive number of seconds.")
+    return seconds
+
+
+def _read(name: str, parse: Callable[[str], T]) -> T | None:
+    text = os.environ.get(f"GRADCOST_{name}", "").strip()
+    try:
+        return parse(text) if text else None
+    except ValueError as error:
+        raise SettingError(f"GRADCOST_{name} is {text!r}: {error}") from None

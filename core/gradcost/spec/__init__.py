@@ -1,0 +1,25 @@
+"""What a job asks for. Reading a file is in `gradcost.spec.reader`, which needs PyYAML."""
+
+from gradcost.spec.models import (
+    HfModel,
+    LayersModel,
+    PythonModel,
+    TimmModel,
+    TorchvisionModel,
+    ZooModel,
+)
+from gradcost.spec.root import Optimizer, Spec, parse_spec
+from gradcost.spec.strategies import Plain
+
+__all__ = [
+    "HfModel",
+    "LayersModel",
+    "Optimizer",
+    "Plain",
+    "PythonModel",
+    "Spec",
+    "TimmModel",
+    "TorchvisionModel",
+    "ZooModel",
+    "parse_spec",
+]

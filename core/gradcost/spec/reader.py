@@ -1,0 +1,90 @@
+"""Turn a file, or the bytes of a request, into a spec."""
+
+import json
+import os
+import re
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+
+from gradcost.errors import SpecError, SpecTooLargeError
+from gradcost.spec.document import MAX_SPEC_BYTES, TOO_DEEP, Pairs, duplicate_key
+from gradcost.spec.root import Spec, parse_spec
+from gradcost.spec.yaml_text import load_yaml
+
+_SUFFIXES = {".json": "json", ".yaml": "yaml", ".yml": "yaml", ".toml": "toml"}
+_TOML_TABLE = re.compile(r"^\s*\[+\s*([\w.\"-]+)\s*\]+\s*(#.*)?$", re.MULTILINE)
+_TOML_KEY = re.compile(r"^[\w.\"-]+\s*=", re.MULTILINE)
+
+
+def read_spec(path: str | os.PathLike[str]) -> Spec:
+    """Read a JSON, YAML or TOML file. Without one of their suffixes, the content decides."""
+    try:
+        with open(path, "rb") as file:
+            content = file.read(MAX_SPEC_BYTES + 1)
+    except OSError as error:
+        raise SpecError(f"Cannot read the spec {os.fspath(path)}: {error.strerror}.") from None
+    return load_spec(content, _SUFFIXES.get(Path(path).suffix.lower()))
+
+
+def load_spec(content: bytes, syntax: str | None = None) -> Spec:
+    if len(content) > MAX_SPEC_BYTES:
+        raise SpecTooLargeError(
+            "The spec is larger than the limit of 1 MiB. Build such a model with a python factory."
+        )
+    text = _decoded(content)
+    syntax = syntax or _guess_syntax(text)
+    try:
+        document = _LOADERS[syntax](text) if text.strip() else None
+    except SpecError:
+        raise
+    except RecursionError:
+        raise SpecError(TOO_DEEP) from None
+    except ValueError as error:
+        raise SpecError(f"The spec is not valid {syntax.upper()}: {error}.") from None
+    if document is None:
+        raise SpecError("The spec is empty. The least it needs is model: {kind: zoo, name: gpt}.")
+    return parse_spec(document)
+
+
+def _decoded(content: bytes) -> str:
+    # Knows UTF-8, UTF-16 and UTF-32, with a byte-order mark and without.
+    encoding = json.detect_encoding(content)
+    try:
+        return content.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise SpecError(f"Line {line} of the spec is not {encoding}. Save it as UTF-8.") from None
+
+
+def _guess_syntax(text: str) -> str:
+    if re.match(r'\s*\{\s*"', text):
+        return "json"
+    return "toml" if _TOML_KEY.search(text) else "yaml"
+
+
+def _load_json(text: str) -> object:
+    return json.loads(text, object_pairs_hook=Pairs)
+
+
+def _load_toml(text: str) -> object:
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        if not str(error).startswith("Cannot overwrite a value"):
+            raise
+        # tomllib names the line, or the end of the document, but not the key.
+        position = re.search(r"line (\d+)", str(error))
+        lines = text.split("\n")[: int(position[1]) if position else None]
+        before = "\n".join(line.strip() for line in lines)
+        table = [name for name, _ in _TOML_TABLE.findall(before)[-1:]]
+        key = [name.rstrip("= ") for name in _TOML_KEY.findall(before)[-1:]]
+        place = table if _TOML_TABLE.match(lines[-1]) else table + key
+        raise duplicate_key(tuple(place), f" at line {len(lines)}") from None
+
+
+_LOADERS: dict[str, Callable[[str], object]] = {
+    "json": _load_json,
+    "yaml": load_yaml,
+    "toml": _load_toml,
+}

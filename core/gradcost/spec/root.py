@@ -1,0 +1,137 @@
+"""The spec as a whole: its top-level fields, their defaults and the rules between them."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, ValidationError, model_validator
+
+from gradcost.errors import SpecError
+from gradcost.spec.arguments import fault_of
+from gradcost.spec.document import check_document
+from gradcost.spec.models import LayersModel, Model, PythonModel, TimmModel, TorchvisionModel
+from gradcost.spec.names import RefusalError, dotted
+from gradcost.spec.section import Count, Integer, Number, Section, Size
+from gradcost.spec.strategies import Plain, Strategy
+
+Precision = Literal["fp32", "fp64", "bf16", "amp-bf16", "amp-fp16"]
+Implementation = Literal["loop", "foreach", "fused"]
+
+_MAX_NAME = 200
+_MAX_FAULTS = 10
+
+
+def _as_text(value: object) -> object:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value) if isinstance(value, int | float) else value
+
+
+Name = Annotated[str, Field(min_length=1, max_length=_MAX_NAME), BeforeValidator(_as_text)]
+LabelKey = Annotated[str, Field(pattern=r"^[^:]{1,100}$")]
+LabelValue = Annotated[str, Field(max_length=400), BeforeValidator(_as_text)]
+
+
+class Optimizer(Section):
+    kind: Literal["none", "sgd", "adam", "adamw"]
+    lr: Annotated[Number, Field(ge=0)] = 1e-3
+    momentum: Annotated[Number, Field(ge=0)] = 0.0
+    implementation: Implementation | None = None
+
+    @model_validator(mode="after")
+    def _check_momentum(self) -> Self:
+        if self.momentum and self.kind != "sgd":
+            raise RefusalError(f"is for sgd, not for {self.kind}. Remove it.", "momentum")
+        return self
+
+
+class Spec(Section):
+    """A model, and how to run its step. Validation fills in the defaults."""
+
+    name: Name = ""
+    model: Model
+    batch_size: Count | None = None
+    loss: Literal["cross_entropy", "mse"] | None = None
+    reduction: Literal["mean", "sum"] | None = None
+    strategy: Strategy = Plain()
+    optimizer: Optimizer = Optimizer(kind="none")
+    accumulate: Annotated[Count, Field(le=10_000)] = 1
+    precision: Precision = "fp32"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    threads: Annotated[Count, Field(le=1024)] = 1
+    eval_mode: bool = False
+    backward: bool = True
+    seed: Annotated[Integer, Field(ge=0)] = 0
+    steps: Annotated[Count, Field(le=10_000)] = 5
+    estimate: bool = False
+    time_limit_seconds: Annotated[Number, Field(gt=0)] | None = None
+    memory_limit: Size | None = None
+    labels: Annotated[dict[LabelKey, LabelValue], Field(max_length=64)] = {}
+
+    @property
+    def needs_code(self) -> bool:
+        return isinstance(self.model, PythonModel)
+
+    @classmethod
+    def _respelled(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(fields.get("optimizer"), str):
+            fields["optimizer"] = {"kind": fields["optimizer"]}
+        if isinstance(fields.get("model"), Mapping):
+            model = fields["model"] = dict(fields["model"])
+            for key in {"loss", "reduction"} & model.keys():
+                if fields.get(key) is not None:
+                    raise RefusalError("is also at the top level. Keep one.", "model", key)
+                fields[key] = model.pop(key)
+        return fields
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        defaults: dict[str, object] = {
+            "name": f"{self.model.title[: _MAX_NAME - 20]}-{self.strategy.kind}",
+            "batch_size": None if self.needs_code else 8,
+        }
+        if isinstance(self.model, LayersModel | TimmModel | TorchvisionModel):
+            defaults |= {"loss": "cross_entropy", "reduction": "mean"}
+        elif self.loss or self.reduction:
+            raise RefusalError(
+                f"a model of kind {self.model.kind} brings its own loss. Remove it.",
+                "loss" if self.loss else "reduction",
+            )
+        # Through `__dict__`, because the instance is already frozen.
+        self.__dict__.update({k: v for k, v in defaults.items() if not getattr(self, k)})
+        self._check_combination()
+        return self
+
+    def _check_combination(self) -> None:
+        if self.estimate:
+            raise RefusalError("this version only measures real steps. Remove it.", "estimate")
+        if not self.backward and self.optimizer.kind != "none":
+            raise RefusalError(
+                f"is {self.optimizer.kind}, but backward is false, so it would have no "
+                "gradients. Remove one of the two.",
+                "optimizer",
+            )
+        if self.batch_size is not None and self.accumulate > self.batch_size:
+            raise RefusalError(
+                f"is {self.accumulate}, but the batch has {self.batch_size} samples. "
+                f"Use {self.batch_size} or fewer.",
+                "accumulate",
+            )
+        if isinstance(self.model, PythonModel) and self.batch_size and "batch_size" in self.model.args:
+            raise RefusalError("is also in model.args. Keep one.", "batch_size")
+
+
+def parse_spec(document: object) -> Spec:
+    """Validate plain data as a spec. Each line of the error starts with a field's path."""
+    check_document(document)
+    try:
+        return Spec.model_validate(document)
+    except ValidationError as error:
+        raise SpecError("\n".join(map(_line, error.errors()[:_MAX_FAULTS]))) from None
+
+
+def _line(error: Mapping[str, Any]) -> str:
+    cause = error.get("ctx", {}).get("error")
+    place = (*error["loc"], *getattr(cause, "place", ()))
+    if place[-1:] == ("[key]",):
+        return f"{dotted(place[:-1])}: a label's key has 1 to 100 characters and no colon."
+    return f"{dotted(place)}: {fault_of(error)}"

@@ -1,0 +1,44 @@
+"""Read sizes as people type them, and print bytes and seconds for people to read."""
+
+import re
+from fractions import Fraction
+
+_PREFIXES = "kmgt"
+_SIZE = re.compile(
+    r"(?P<number>(\d[\d_]{0,30}(\.\d{0,30})?|\.\d{1,30})(e[+-]?\d{1,2})?)\s*"
+    r"((?P<prefix>[kmgt])(?P<binary>i)?)?(b|bytes?)?",
+    re.IGNORECASE,
+)
+
+
+def parse_size(size: str | float) -> int:
+    """`500M` and `2 gb` are decimal, `2GiB` is binary, and a bare number is bytes."""
+    match = _SIZE.fullmatch(str(size).strip())
+    if match is None:
+        raise ValueError(
+            f"{size!r} is not a size. Write bytes, or a number with a unit: 500M, 1.5 GB, 2GiB."
+        )
+    number = Fraction(match["number"].replace("_", ""))
+    if match["prefix"]:
+        power = _PREFIXES.index(match["prefix"].lower()) + 1
+        number *= (1024 if match["binary"] else 1000) ** power
+    elif number.denominator != 1:
+        raise ValueError(f"{size!r} is not a whole number of bytes. Add a unit, such as GB.")
+    return int(number)
+
+
+def format_bytes(count: int) -> str:
+    if abs(count) < 1000:
+        return f"{count} B"
+    value = float(count)
+    for unit in ("kB", "MB", "GB", "TB"):  # noqa: B007
+        value /= 1000
+        if abs(value) < 999.95:
+            break
+    return f"{value:,.1f} {unit}"
+
+
+def format_seconds(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1000:.{1 if seconds >= 0.01 else 3}f} ms"

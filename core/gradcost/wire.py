@@ -1,0 +1,33 @@
+"""What passes between a supervisor and an engine process.
+
+The two share a folder, which holds the request and then the result, and three pipes. On the
+first the supervisor sends the folder's path and then nothing, and closing it ends the run. The
+second is the engine's stdout and stderr. The third carries lines of `<event> <value>`.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from gradcost.profile import Value
+from gradcost.spec import Spec
+
+REQUEST_FILE = "request.json"
+PROFILE_FILE = "profile.json"
+TRACE_FILE = "trace.json.gz"
+FAILURE_FILE = "failure.json"
+
+# The value is the engine's process group, a line for people, and its exit status.
+STARTED = "started"
+PROGRESS = "progress"
+EXITED = "exited"
+
+
+class Request(Value):
+    spec: Spec
+    # The config of `spec.model.id`, fetched by the supervisor.
+    hub_config: dict[str, Any] | None = None
+    # Where a python factory is looked for.
+    roots: list[Path] = []
+    tensors_file: Path | None = None
+    # The most that the engine process may grow by.
+    host_limit_bytes: int | None = None
