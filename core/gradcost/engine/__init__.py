@@ -1,0 +1,1 @@
+"""The only part of gradcost that imports torch."""

@@ -1,0 +1,87 @@
+"""From a stopped profiler to the figures of a recording."""
+
+from dataclasses import dataclass
+
+from torch.autograd.profiler import profile
+
+from gradcost.engine.recorder import private
+from gradcost.engine.recorder.calls import Call, include_children, merge_calls
+from gradcost.engine.recorder.changes import Changes
+from gradcost.engine.recorder.devices import Device
+from gradcost.engine.recorder.ledger import bytes_by_origin, largest_sites
+from gradcost.engine.recorder.marks import Marks
+from gradcost.engine.recorder.peak import Peak, find_peak
+from gradcost.engine.recorder.walk import Walk
+from gradcost.errors import RecordingError
+from gradcost.profile import Function, Site
+
+_THREADS = (
+    "The code uses Python threads, whose time and allocations torch does not report. "
+    "The figures leave them out, and a tensor that such a thread frees can pass for a leak."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Analysis:
+    calls: list[Call]
+    functions: list[Function]
+    peak: Peak
+    at_peak_sites: list[Site]
+    wall_seconds: float
+    notes: list[str]
+
+
+def analyse(
+    profiler: profile,
+    root_name: str,
+    device: Device,
+    marks: Marks,
+    changes: Changes,
+    saw_other_thread: bool,
+) -> Analysis:
+    roots = private.event_tree(profiler) if profiler.kineto_results else []
+    root = next((event for event in roots if event.name == root_name), None)
+    if root is None:
+        raise RecordingError(
+            "The recorded code ran a profiler of its own, which discarded the recording. "
+            "Turn torch.profiler off while gradcost measures."
+        )
+    foreign = [event for event in roots if event is not root and _is_torchs(event)]
+    kernel_ns = device.kernel_ns(profiler)
+    notes = [_THREADS] if saw_other_thread else []
+    walk = Walk(marks, changes, kernel_ns, _forward_threads(profiler) if foreign else {})
+    no_kernels = kernel_ns is not None and not kernel_ns
+    walk.run(root, foreign)
+    if no_kernels and changes.log:
+        notes.append("The profiler saw no kernel run, so all functions' times read zero.")
+    peak = find_peak(changes.resident, changes.log)
+    for block in peak.alive:
+        if block.call is not None:
+            block.call.self_at_peak_bytes += block.bytes
+    include_children(walk.calls, host_time=kernel_ns is None)
+    return Analysis(
+        calls=walk.calls,
+        functions=merge_calls(walk.calls),
+        peak=peak,
+        at_peak_sites=largest_sites(bytes_by_origin(peak.alive)),
+        wall_seconds=(root.end_time_ns - root.start_time_ns) / 1e9,
+        notes=list(dict.fromkeys(notes + _notes(changes, device))),
+    )
+
+
+def _is_torchs(event: private.Event) -> bool:
+    return bool(event.name == private.ALLOCATION or private.is_op(event))
+
+
+def _forward_threads(profiler: profile) -> dict[int, int]:
+    """By a backward node's correlation id, the thread that ran its forward op."""
+    events = private.flat_events(profiler)
+    return {e.correlation_id(): e.fwd_thread_id() for e in events if e.fwd_thread_id()}
+
+
+def _notes(changes: Changes, device: Device) -> list[str]:
+    notes = [_THREADS] if changes.unseen_frees else []
+    # Work on a GPU always makes a few small tensors on the host.
+    if others := sorted(str(other) for other in changes.other_devices if other.type != "cpu"):
+        notes.append(f"The code also allocated on {', '.join(others)}. Only {device.torch} counts.")
+    return notes

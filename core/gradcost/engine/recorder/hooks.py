@@ -1,0 +1,107 @@
+"""Follow modules and optimizers through torch's global hooks. The model is not touched."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.compiler import is_compiling
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from gradcost.engine.recorder import private
+from gradcost.engine.recorder.lines import Lines
+from gradcost.engine.recorder.marks import Mark, Marks
+from gradcost.engine.recorder.owners import Owners
+from gradcost.engine.recorder.sources import Sources
+
+# In eval mode these have a fused path, which they refuse to take under a function mode.
+_FUSED_IN_EVAL = (nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer)
+
+
+class _Open(NamedTuple):
+    module: nn.Module
+    mark: Mark
+    span: private.Span
+    switched: bool
+
+
+class Hooks:
+    def __init__(self, marks: Marks, sources: Sources, owners: Owners, device: torch.device) -> None:
+        self.saw_other_thread = False
+        self._marks = marks
+        self._sources = sources
+        self._owners = owners
+        self._lines = Lines(marks, sources, lambda: marks.claim(owners.claims(device, True)))
+        self._open: list[_Open] = []
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(register_module_forward_pre_hook(self._enter))
+            stack.enter_context(register_module_forward_hook(self._leave, always_call=True))
+            stack.enter_context(register_optimizer_step_pre_hook(self._meet_optimizer))
+            stack.enter_context(self._lines)
+            stack.callback(self._close_all)
+            yield
+
+    def _meet_optimizer(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if not is_compiling():
+            self._owners.optimizers.add(optimizer)
+
+    def _enter(self, module: nn.Module, _: Any) -> None:
+        if is_compiling():
+            return
+        if not private.profiler_is_on():
+            self.saw_other_thread = True
+            return
+        mark = Mark(
+            "module",
+            self._sources.of(sys._getframe(1)),
+            name=type(module).__name__,
+            module=self._path(module),
+            sealed=_is_sealed(module),
+        )
+        span = self._marks.span(mark)
+        self._open.append(_Open(module, mark, span, self._lines.switch(not mark.sealed)))
+        span.__enter__()
+
+    def _leave(self, module: nn.Module, *_: Any) -> None:
+        if is_compiling() or not private.profiler_is_on():
+            return
+        if any(entry.module is module for entry in reversed(self._open)):
+            while self._close() is not module:
+                pass
+
+    def _close(self) -> nn.Module:
+        module, mark, span, switched = self._open.pop()
+        span.__exit__(None, None, None)
+        if switched:
+            self._lines.switch(mark.sealed)
+        return module
+
+    def _close_all(self) -> None:
+        # torch runs no hook after a KeyboardInterrupt.
+        while self._open:
+            self._close()
+
+    def _path(self, module: nn.Module) -> str | None:
+        owners = self._owners
+        if not (owners.has_model or self._open or id(module) in owners.paths):
+            owners.add(module, type(module).__name__)
+        return owners.paths.get(id(module))
+
+
+def _is_sealed(module: nn.Module) -> bool:
+    """Whether all of a module's own ops belong to the line that called it."""
+    if private.is_compiled(module) or (not module.training and isinstance(module, _FUSED_IN_EVAL)):
+        return True
+    return (
+        type(module).__module__.startswith("torch.nn.modules.")
+        and not private.has_pre_hooks(module)
+        and "forward" not in module.__dict__
+        # A transformer layer may call a function of the user's.
+        and "activation" not in module.__dict__
+    )

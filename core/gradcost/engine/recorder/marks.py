@@ -1,0 +1,44 @@
+"""Write what only Python knows into the profiler's event tree.
+
+An event holds nothing but a name, so each mark gets a numbered name and is looked up afterwards.
+"""
+
+from typing import Literal, NamedTuple
+
+from gradcost.engine.recorder import private
+from gradcost.engine.recorder.owners import Claim
+from gradcost.profile import Phase
+
+
+class Mark(NamedTuple):
+    """`module` and `scope` become calls. `line` and `pass` only say where the ops inside are."""
+
+    kind: Literal["module", "scope", "line", "pass"]
+    source: str | None = None
+    phase: Phase | None = None
+    name: str = ""
+    module: str | None = None
+    # Every op inside has the same source as the mark, and so carries no mark of its own.
+    sealed: bool = False
+
+
+class Marks:
+    def __init__(self) -> None:
+        self.by_name: dict[str, Mark | dict[int, Claim]] = {}
+        self._names: dict[Mark, str] = {}
+
+    def span(self, mark: Mark) -> private.Span:
+        name = self._names.get(mark)
+        if name is None:
+            name = self._names[mark] = self._name(mark)
+        return private.Span(name)
+
+    def claim(self, claims: dict[int, Claim]) -> None:
+        """Note who owns which address at this moment. A later block may reuse the address."""
+        with private.Span(self._name(claims)):
+            pass
+
+    def _name(self, meaning: Mark | dict[int, Claim]) -> str:
+        name = f"gradcost#{len(self.by_name)}"
+        self.by_name[name] = meaning
+        return name

@@ -1,0 +1,174 @@
+"""Turn the profiler's event tree into calls. This runs once for every event, so it is kept lean."""
+
+from collections import Counter, deque
+from collections.abc import Callable
+from functools import partial
+
+from gradcost.engine.recorder import private
+from gradcost.engine.recorder.calls import Call
+from gradcost.engine.recorder.changes import Changes, Place
+from gradcost.engine.recorder.marks import Mark, Marks
+from gradcost.engine.recorder.origins import Origins
+from gradcost.engine.recorder.private import Event
+from gradcost.printable import printable
+from gradcost.profile import Kind, Phase
+
+Visit = Callable[[Event, Call | None, Place], None]
+
+# Inside another op these only make a view or an empty result, and count as part of that op.
+_PLUMBING = frozenset(
+    f"aten::{name}"
+    for name in "_reshape_alias _unsafe_view alias as_strided as_strided_ detach empty empty_like "
+    "empty_strided expand lift_fresh narrow new_empty new_empty_strided permute resize_ "
+    "resolve_conj resolve_neg result_type select slice squeeze t transpose unsqueeze view".split()
+) | {"detach"}
+_ACCUMULATE = "torch::autograd::AccumulateGrad"
+
+
+class Walk:
+    def __init__(
+        self,
+        marks: Marks,
+        changes: Changes,
+        kernel_ns: Counter[int] | None,
+        forward_threads: dict[int, int],
+    ) -> None:
+        self.calls: list[Call] = []
+        self._marks = marks
+        self._changes = changes
+        self._kernel_ns = kernel_ns
+        self._forward_threads = forward_threads
+        self._origins = Origins()
+        self._visits: dict[str, Visit] = {private.ALLOCATION: self._allocation}
+        self._foreign: deque[Event] = deque()
+        self._last_node: Call | None = None
+        self._start_ns = self._thread = 0
+
+    def run(self, root: Event, foreign: list[Event]) -> None:
+        """`foreign` are the roots of autograd's own threads, which work while this one waits."""
+        self._start_ns, self._thread = root.start_time_ns, root.start_tid
+        self._foreign.extend(sorted(foreign, key=lambda event: event.start_time_ns))
+        self._inside(root, None, Place(None, None, "forward"))
+
+    def _inside(self, parent: Event, call: Call | None, place: Place) -> None:
+        visits = self._visits
+        for event in parent.children:
+            if self._foreign:
+                self._catch_up(event.start_time_ns, call, place)
+            (visits.get(event.name) or self._learn(event))(event, call, place)
+        if self._foreign:
+            self._catch_up(parent.end_time_ns, call, place)
+
+    def _catch_up(self, until_ns: int, call: Call | None, place: Place) -> None:
+        while self._foreign and self._foreign[0].start_time_ns < until_ns:
+            event = self._foreign.popleft()
+            waiting, self._thread = self._thread, event.start_tid
+            (self._visits.get(event.name) or self._learn(event))(event, call, place)
+            self._thread = waiting
+
+    def _learn(self, event: Event) -> Visit:
+        """Decide once how events of this name are visited."""
+        name = event.name
+        meaning = self._marks.by_name.get(name)
+        visit: Visit
+        if isinstance(meaning, Mark):
+            visit = partial(self._line if meaning.kind in ("line", "pass") else self._span, meaning)
+        elif meaning is not None:
+            visit = lambda *_: self._changes.ledger.assign(meaning)  # noqa: E731
+        elif not private.is_op(event):
+            visit = self._inside
+        elif name.startswith(private.BACKWARD_PREFIX):
+            visit = partial(self._node, name.removeprefix(private.BACKWARD_PREFIX))
+        elif private.is_users_span(event):
+            phase: Phase | None = "optimizer" if name.startswith(private.OPTIMIZER_PREFIX) else None
+            visit = partial(self._span, Mark("scope", None, phase, printable(name)))
+        else:
+            visit = partial(self._plumbing if name in _PLUMBING else self._op, name)
+        self._visits[name] = visit
+        return visit
+
+    def _open(self, kind: Kind, name: str, event: Event, parent: Call | None, at: Place) -> Call:
+        depth = parent.depth + 1 if parent else 0
+        start, end = event.start_time_ns - self._start_ns, event.end_time_ns - self._start_ns
+        call = Call(kind, name, at.module, at.source, at.phase, depth, parent, start, end)
+        self.calls.append(call)
+        if self._kernel_ns:
+            self._add_kernels(event, call)
+        return call
+
+    def _add_kernels(self, event: Event, call: Call | None) -> None:
+        if self._kernel_ns and call and event.correlation_id:
+            call.self_seconds += self._kernel_ns.pop(event.correlation_id, 0) / 1e9
+
+    def _fold(self, event: Event, call: Call | None, place: Place) -> None:
+        """Count an event as part of the call around it."""
+        if self._kernel_ns:
+            self._add_kernels(event, call)
+        self._inside(event, call, place)
+
+    def _allocation(self, event: Event, call: Call | None, place: Place) -> None:
+        fields = event.extra_fields
+        if not self._changes.concerns_device(fields):
+            return
+        time_ns = event.start_time_ns - self._start_ns
+        if fields.alloc_size < 0:
+            self._changes.free(fields, time_ns, place)
+        else:
+            # Outside any op, as for the tensor that holds the 2 of `x * 2`.
+            call = call or self._open("op", "[allocation]", event, None, place)
+            self._changes.allocate(fields, time_ns, call, place)
+
+    def _line(self, mark: Mark, event: Event, call: Call | None, place: Place) -> None:
+        module, phase = place.module, mark.phase or place.phase
+        if phase == "forward":
+            self._origins.add_line(module, mark.source)
+        elif phase == "recompute" and place.phase != phase:
+            module = self._origins.module_of_line(module, mark.source)
+        op = (place.op or event) if mark.kind == "line" else None
+        self._fold(event, call, Place(module, mark.source, phase, op))
+
+    def _span(self, mark: Mark, event: Event, parent: Call | None, place: Place) -> None:
+        is_module = mark.kind == "module"
+        phase = mark.phase or place.phase
+        if is_module and phase in ("backward", "optimizer"):
+            phase = "recompute" if phase == "backward" else "forward"
+        module = place.module if mark.module is None else mark.module
+        at = Place(module, mark.source or place.source, phase)
+        call = self._open("module" if is_module else "scope", mark.name, event, parent, at)
+        self._inside(event, call, at if mark.sealed else Place(module, None, phase))
+
+    def _node(self, name: str, event: Event, parent: Call | None, place: Place) -> None:
+        if name == _ACCUMULATE:
+            # It has no forward op, and runs straight after the node that finished its gradient.
+            origin = self._last_node
+        else:
+            thread = self._forward_threads.get(event.correlation_id, self._thread)
+            origin = self._origins.of(thread, event.extra_fields.sequence_number)
+        at = Place(origin and origin.module, origin and origin.source, "backward")
+        call = self._open("autograd", name.removeprefix("torch::autograd::"), event, parent, at)
+        self._visits[name] = self._node_body
+        self._inside(event, call, at)
+        self._last_node = call
+
+    def _node_body(self, event: Event, call: Call | None, place: Place) -> None:
+        """torch wraps a node twice, in two events of nearly the same name."""
+        if call is not None and call.kind == "autograd":
+            self._fold(event, call, place)
+        else:
+            self._op(event.name, event, call, place)
+
+    def _plumbing(self, name: str, event: Event, parent: Call | None, place: Place) -> None:
+        if parent is not None and parent.kind == "op" and parent.source == place.source:
+            self._fold(event, parent, place)
+        else:
+            self._op(name, event, parent, place)
+
+    def _op(self, name: str, event: Event, parent: Call | None, place: Place) -> None:
+        call = self._open("op", name, event, parent, place)
+        first_child = len(self.calls)
+        if parent is None or parent.kind != "op" or parent.source != place.source:
+            self._origins.add(self._thread, event.extra_fields.sequence_number, call)
+        self._inside(event, call, place if place.op else Place(*place[:3], event))
+        if call.source is None and first_child < len(self.calls):
+            # `Function.apply` passes no mode, so a custom function takes its first line.
+            call.source = self.calls[first_child].source

@@ -1,0 +1,1 @@
+"""Show a profile: as text, and as a trace for Perfetto."""

@@ -1,0 +1,137 @@
+"""The short report that a terminal shows."""
+
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+from gradcost.profile import Category, Function, Profile, Site
+from gradcost.report.totals import Total, by_line, by_module
+from gradcost.units import format_bytes, format_seconds
+
+K = TypeVar("K")
+
+_TOP = 8
+_BAR = 30
+_WIDEST = 48
+
+
+def profile_text(profile: Profile) -> str:
+    memory = profile.memory
+    parts = [
+        _headline(profile),
+        _composition(memory.at_peak),
+        _leaks(memory.leak_sites),
+        *_rankings(memory.at_peak_sites, profile.functions, profile.notes),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def recording_text(
+    at_peak: Mapping[Category, int], sites: list[Site], functions: list[Function], notes: list[str]
+) -> str:
+    seconds = sum(function.self_seconds for function in functions)
+    used = sum(function.self_used_bytes for function in functions)
+    headline = (
+        f"Step peak {format_bytes(sum(at_peak.values()))}; "
+        f"{format_bytes(used)} allocated in {format_seconds(seconds)}"
+    )
+    parts = [headline, _composition(at_peak), *_rankings(sites, functions, notes)]
+    return "\n\n".join(filter(None, parts))
+
+
+def _headline(profile: Profile) -> str:
+    spec, memory, time = profile.spec, profile.memory, profile.time
+    environment = profile.environment
+    setup = [
+        spec.strategy.kind if spec.backward else "forward only",
+        spec.batch_size and f"batch {spec.batch_size}",
+        spec.precision,
+        spec.optimizer.kind != "none" and spec.optimizer.kind,
+        f"{environment.device} ({environment.device_name})",
+        f"torch {environment.torch}",
+    ]
+    spread = " to ".join(format_seconds(pick(time.samples_seconds)) for pick in (min, max))
+    lines = [
+        f"{spec.name}: {', '.join(str(part) for part in setup if part)}",
+        "",
+        f"Peak  {format_bytes(memory.peak_bytes)} in the {memory.peak_phase} phase: "
+        f"{format_bytes(memory.resident_bytes)} resident + "
+        f"{format_bytes(memory.step_peak_bytes)} for the step",
+        f"Step  {format_seconds(time.step_seconds)}, "
+        f"the median of {len(time.samples_seconds)} ({spread})",
+        f"Leak  {format_bytes(memory.leak_bytes_per_step)} a step",
+    ]
+    if memory.requested_peak_bytes is not None and memory.reserved_peak_bytes is not None:
+        lines.append(
+            f"CUDA  {format_bytes(memory.requested_peak_bytes)} requested, "
+            f"{format_bytes(memory.reserved_peak_bytes)} reserved"
+        )
+    return "\n".join(lines)
+
+
+def _composition(at_peak: Mapping[Category, int]) -> str:
+    peak = sum(at_peak.values())
+    rows = [
+        (category, format_bytes(count), f"{count / peak:.0%}", "#" * round(_BAR * count / peak))
+        for category, count in sorted(at_peak.items(), key=lambda item: -item[1])
+        if count
+    ]
+    return _table(("At the peak", "bytes", "share", ""), "<>><", rows)
+
+
+def _leaks(sites: list[Site]) -> str:
+    rows = [
+        (site.function or "-", format_bytes(site.bytes), site.module or "-", site.source or "-")
+        for site in sites[:_TOP]
+    ]
+    return _table(("Leaked by", "a step", "module", "source"), "<><<", rows)
+
+
+def _rankings(sites: list[Site], functions: list[Function], notes: list[str]) -> list[str]:
+    modules = [(title, *_figures(total)) for title, total in _top(by_module(functions, sites))]
+    lines = [
+        (line.name, line.phase, *_figures(total), line.source or "-")
+        for line, total in _top(by_line(functions))
+    ]
+    figures = ("at peak", "time", "used")
+    return [
+        _table(("Top modules", "count", *figures), "<>>>>", modules),
+        _table(("Top functions", "phase", "calls", *figures, "source"), "<<>>>><", lines),
+        "\n".join(f"Note: {note}" for note in notes),
+    ]
+
+
+def _top(totals: Mapping[K, Total]) -> list[tuple[K, Total]]:
+    """The rows with the largest share of either the peak or the time."""
+    peak = sum(total.at_peak_bytes for total in totals.values()) or 1
+    seconds = sum(total.seconds for total in totals.values()) or 1
+
+    def share(row: tuple[K, Total]) -> float:
+        return max(row[1].at_peak_bytes / peak, row[1].seconds / seconds)
+
+    return sorted(totals.items(), key=share, reverse=True)[:_TOP]
+
+
+def _figures(total: Total) -> tuple[str, ...]:
+    return (
+        str(total.count),
+        format_bytes(total.at_peak_bytes),
+        format_seconds(total.seconds),
+        format_bytes(total.used_bytes),
+    )
+
+
+def _table(header: Sequence[str], alignment: str, rows: Sequence[Sequence[str]]) -> str:
+    if not rows:
+        return ""
+    cells = [[_cell(text) for text in row] for row in (header, *rows)]
+    for row in cells[1:]:
+        row[0] = f"  {row[0]}"
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    formats = [f"{side}{width}" for side, width in zip(alignment, widths, strict=True)]
+    return "\n".join("  ".join(map(format, row, formats)).rstrip() for row in cells)
+
+
+def _cell(text: str) -> str:
+    # Names come from users' code, and must not steer the terminal.
+    text = "".join(character if character.isprintable() else "?" for character in text)
+    return text if len(text) <= _WIDEST else f"...{text[3 - _WIDEST :]}"

@@ -1,0 +1,75 @@
+"""Sum a profile by module and by function, for the reports to rank."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gradcost.profile import Function, Site
+
+
+@dataclass(slots=True)
+class Total:
+    count: int = 0
+    seconds: float = 0.0
+    used_bytes: int = 0
+    at_peak_bytes: int = 0
+
+    def add(self, function: Function) -> None:
+        self.seconds += function.self_seconds
+        self.used_bytes += function.self_used_bytes
+
+
+class Line(NamedTuple):
+    name: str
+    phase: str
+    source: str | None
+
+
+def by_module(functions: list[Function], sites: list[Site]) -> dict[str, Total]:
+    """Each module's own share in all phases, without its children.
+
+    Modules of one class whose paths differ only in their indices are summed as `layers.*.mlp`.
+    """
+    classes = {f.module: f.name for f in reversed(functions) if f.kind == "module"}
+    families: dict[tuple[str | None, str | None], list[str | None]] = defaultdict(list)
+    for path in dict.fromkeys([f.module for f in functions] + [site.module for site in sites]):
+        families[path and _pattern(path), classes.get(path)].append(path)
+    totals: dict[str, Total] = {}
+    total_of: dict[str | None, Total] = {}
+    for (pattern, class_name), paths in families.items():
+        title = _title(pattern if len(paths) > 1 else paths[0], class_name)
+        totals[title] = Total(count=len(paths))
+        total_of |= dict.fromkeys(paths, totals[title])
+    for function in functions:
+        total_of[function.module].add(function)
+    for site in sites:
+        total_of[site.module].at_peak_bytes += site.bytes
+    return totals
+
+
+def by_line(functions: list[Function]) -> dict[Line, Total]:
+    """Scopes, backward nodes and outermost ops. An op inside one of the last two counts to it."""
+    totals: dict[Line, Total] = defaultdict(Total)
+    around: dict[int | None, Line] = {}
+    for function in functions:
+        if function.kind == "module":
+            continue
+        line = around.get(function.parent)
+        if function.kind != "op" or line is None or line.phase != function.phase:
+            line = Line(function.name, function.phase, function.source)
+            totals[line].count += function.calls
+        if function.kind != "scope":
+            around[function.id] = line
+        totals[line].add(function)
+        totals[line].at_peak_bytes += function.self_at_peak_bytes
+    return totals
+
+
+def _pattern(path: str) -> str:
+    return ".".join("*" if part.isdigit() else part for part in path.split("."))
+
+
+def _title(path: str | None, class_name: str | None) -> str:
+    if path is None:
+        return "(outside the model)"
+    return f"{path} ({class_name})".lstrip() if class_name else path or "(the model)"
