@@ -20,6 +20,13 @@ class MissingExtraError(GradcostError):
 
     kind = "missing_extra"
 
+    @classmethod
+    def of(cls, library: str, extra: str) -> "MissingExtraError":
+        return cls(
+            f"This model needs {library}, which comes with gradcost[{extra}]. "
+            f'In the gradcost checkout, run: pip install ".[{extra}]"'
+        )
+
 
 class HubError(GradcostError):
     """The Hugging Face Hub did not give a model's config."""

@@ -19,7 +19,8 @@ class Failure(Value):
 
     @classmethod
     def of(cls, error: GradcostError) -> Self:
-        return cls(kind=error.kind, message=printable(str(error)))
+        traceback = getattr(error, "traceback", None)
+        return cls(kind=error.kind, message=printable(str(error)), traceback=traceback)
 
 
 class Job(Value):

@@ -27,6 +27,11 @@ class Settings:
     time_limit_seconds: float
     memory_limit_bytes: int | None
 
+    @property
+    def sweep_seconds(self) -> float:
+        """How often lapsed leases and missed wake-ups are looked for."""
+        return self.lease_seconds / 6
+
     @classmethod
     def from_environment(cls) -> Self:
         data = (_read("DATA", Path) or _default_data()).expanduser().absolute()

@@ -116,7 +116,11 @@ class Spec(Section):
                 f"Use {self.batch_size} or fewer.",
                 "accumulate",
             )
-        if isinstance(self.model, PythonModel) and self.batch_size and "batch_size" in self.model.args:
+        if (
+            isinstance(self.model, PythonModel)
+            and self.batch_size
+            and "batch_size" in self.model.args
+        ):
             raise RefusalError("is also in model.args. Keep one.", "batch_size")
 
 

@@ -40,7 +40,9 @@ def load_yaml(text: str) -> object:
         _check_limits(text)
         roots = [root for root in yaml.compose_all(text, _Loader) if root.tag != _TAG + "null"]
         if len(roots) > 1:
-            raise SpecError(f"The YAML holds {len(roots)} documents. A spec is one: split the file.")
+            raise SpecError(
+                f"The YAML holds {len(roots)} documents. A spec is one: split the file."
+            )
         if not roots:
             return None
         _prepare(roots[0], ())

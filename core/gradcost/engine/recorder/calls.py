@@ -88,7 +88,9 @@ def _function(index: int, parent: int | None, group: list[Call]) -> Function:
 
 def _sum(group: list[Call]) -> Call:
     first = group[0]
-    total = Call(first.kind, first.name, first.module, first.source, first.phase, first.depth, None, 0, 0)
+    total = Call(
+        first.kind, first.name, first.module, first.source, first.phase, first.depth, None, 0, 0
+    )
     for call in group:
         total.seconds += call.seconds
         total.self_seconds += call.self_seconds

@@ -29,7 +29,9 @@ class _Open(NamedTuple):
 
 
 class Hooks:
-    def __init__(self, marks: Marks, sources: Sources, owners: Owners, device: torch.device) -> None:
+    def __init__(
+        self, marks: Marks, sources: Sources, owners: Owners, device: torch.device
+    ) -> None:
         self.saw_other_thread = False
         self._marks = marks
         self._sources = sources

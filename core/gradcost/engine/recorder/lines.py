@@ -17,7 +17,9 @@ from gradcost.engine.recorder.marks import Mark, Marks
 from gradcost.engine.recorder.sources import Sources
 
 _BACKWARD = frozenset([torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad])
-_PROPERTIES = "shape dtype device ndim layout requires_grad grad is_leaf is_sparse is_cuda is_nested"
+_PROPERTIES = (
+    "shape dtype device ndim layout requires_grad grad is_leaf is_sparse is_cuda is_nested"
+)
 _METHODS = "size dim numel stride is_contiguous is_floating_point is_complex"
 # These run no op, and they are most of what a model calls.
 _UNMARKED = frozenset(

@@ -161,7 +161,9 @@ class Recording:
         self._analysis = analyse(profiler, _ROOT, device, marks, changes, hooks.saw_other_thread)
 
 
-def record(model: nn.Module | None = None, *, device: torch.device | str | None = None) -> Recording:
+def record(
+    model: nn.Module | None = None, *, device: torch.device | str | None = None
+) -> Recording:
     """Measure a block of code, function by function.
 
         with gradcost.record(model) as r:

@@ -18,9 +18,7 @@ Visit = Callable[[Event, Call | None, Place], None]
 # Inside another op these only make a view or an empty result, and count as part of that op.
 _PLUMBING = frozenset(
     f"aten::{name}"
-    for name in "_reshape_alias _unsafe_view alias as_strided as_strided_ detach empty empty_like "
-    "empty_strided expand lift_fresh narrow new_empty new_empty_strided permute resize_ "
-    "resolve_conj resolve_neg result_type select slice squeeze t transpose unsqueeze view".split()
+    for name in ["_reshape_alias", "_unsafe_view", "alias", "as_strided", "as_strided_", "detach", "empty", "empty_like", "empty_strided", "expand", "lift_fresh", "narrow", "new_empty", "new_empty_strided", "permute", "resize_", "resolve_conj", "resolve_neg", "result_type", "select", "slice", "squeeze", "t", "transpose", "unsqueeze", "view"]
 ) | {"detach"}
 _ACCUMULATE = "torch::autograd::AccumulateGrad"
 

@@ -1,0 +1,52 @@
+"""The API's process. `gradcost api` and `gradcost up` bind its socket and start it."""
+
+import argparse
+import logging
+import socket
+import sys
+from contextlib import suppress
+
+import uvicorn
+
+from gradcost.broker import Broker
+from gradcost.errors import GradcostError
+from gradcost.lifeline import when_closed
+from gradcost.settings import Settings
+from gradcost.store.migrate import open_database
+from gradcost_api.app import create_app
+from gradcost_api.context import Context
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="gradcost api")
+    parser.add_argument("--socket", type=int, required=True)
+    parser.add_argument("--allow-host", action="append", default=[])
+    parser.add_argument("--no-code-workers", action="store_true")
+    parser.add_argument("--exit-with-stdin", action="store_true")
+    options = parser.parse_args()
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    try:
+        settings = Settings.from_environment()
+        context = Context(
+            database=open_database(settings.database_url),
+            broker=Broker(settings),
+            sweep_seconds=settings.sweep_seconds,
+            allowed_hosts=options.allow_host,
+            expects_code_workers=not options.no_code_workers,
+            is_stopping=lambda: server.should_exit,
+        )
+    except GradcostError as error:
+        print(f"gradcost api: {error}", file=sys.stderr)
+        return 2
+    config = uvicorn.Config(create_app(context), log_config=None, timeout_graceful_shutdown=5)
+    server: uvicorn.Server = uvicorn.Server(config)
+    if options.exit_with_stdin:
+        when_closed(0, lambda: setattr(server, "should_exit", True))
+    # uvicorn raises the signal again once it has shut down.
+    with suppress(KeyboardInterrupt):
+        server.run([socket.socket(fileno=options.socket)])
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,37 @@
+"""The `gradcost` command. A subcommand's module is imported only when it runs."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from gradcost.cli.parser import make_parser
+from gradcost.errors import GradcostError, JobFailedError, ServiceError
+
+_BAD_INPUT = {"invalid_spec", "too_large", "invalid_setting", "missing_extra"}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = make_parser().parse_args(arguments)
+    module, _, function = options.handler.partition(":")
+    try:
+        return int(getattr(import_module(f"gradcost.cli.{module}"), function)(options))
+    except GradcostError as error:
+        return _report(error, as_json=getattr(options, "json", False))
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # As when the output goes to `head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def _report(error: GradcostError, as_json: bool) -> int:
+    from gradcost.job import Failure
+
+    failure = Failure.of(error)
+    heading = f"the job failed ({error.kind}): " if isinstance(error, JobFailedError) else ""
+    print(f"gradcost: {heading}{failure.message}", file=sys.stderr)
+    if as_json:
+        print(f'{{"error":{failure.model_dump_json()}}}')
+    refused = isinstance(error, ServiceError) and 400 <= (error.status or 0) < 500
+    return 2 if refused or error.kind in _BAD_INPUT else 1

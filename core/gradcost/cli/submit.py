@@ -1,0 +1,29 @@
+"""`gradcost submit`."""
+
+import sys
+from argparse import Namespace
+
+from gradcost.cli.progress import ProgressLine
+from gradcost.client import Client
+from gradcost.errors import JobFailedError
+from gradcost.report.text import profile_text
+from gradcost.spec.reader import read_spec
+
+
+def submit(options: Namespace) -> int:
+    spec = read_spec(options.spec)
+    with Client(options.url) as client:
+        job = client.submit(spec)
+        address = f"{client.url}/v1/jobs/{job.id}"
+        if not options.wait:
+            print(job.state().model_dump_json() if options.json else f"Job {job.id}: {address}")
+            return 0
+        print(f"Job {job.id}: {address}", file=sys.stderr)
+        try:
+            with ProgressLine() as line:
+                profile = job.wait(progress=lambda state: line.show(state.progress or state.status))
+        except JobFailedError as error:
+            print(error.traceback or "", end="", file=sys.stderr)
+            raise
+    print(profile.model_dump_json() if options.json else profile_text(profile))
+    return 0

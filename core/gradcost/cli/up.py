@@ -1,0 +1,85 @@
+"""`gradcost up`: the API and a worker as two child processes that stop together."""
+
+import signal
+import socket
+import subprocess
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from gradcost.cli.parts import api_command, listen, settings_of, worker_command
+from gradcost.client import Client
+from gradcost.errors import ServiceError
+from gradcost.store.migrate import open_database
+
+_STOP_SECONDS = 20
+_BANNER = """\
+gradcost is up at {url}
+Results are kept in {database}
+
+Try it:
+  curl {url}/v1/jobs -H 'Content-Type: application/yaml' -d 'model: {{kind: zoo, name: gpt}}'
+
+Ctrl-C stops it."""
+
+
+def up(options: Namespace) -> int:
+    settings = settings_of(options)
+    listener = listen("127.0.0.1", options.port)
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+    database = open_database(settings.database_url)
+    database.close()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        # A hang-up that is ignored, as under nohup, stays so.
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+    api = api_command(listener) + ["--no-code-workers"] * (not options.allow_code)
+    with suppress(KeyboardInterrupt), _running([api, worker_command(options)], listener) as parts:
+        if _answers(url, parts):
+            where = database.url.database if database.is_sqlite else database.url
+            print(_BANNER.format(url=url, database=where), flush=True)
+        while all(part.poll() is None for part in parts):
+            time.sleep(0.1)
+        print("gradcost: a part of the service has ended, so the rest stops too.", file=sys.stderr)
+        return 2 if any(part.poll() == 2 for part in parts) else 1
+    return 0
+
+
+@contextmanager
+def _running(
+    commands: Sequence[list[str]], listener: socket.socket
+) -> Iterator[list[subprocess.Popen[bytes]]]:
+    """Each part stops when its stdin closes, which also happens if this process is killed."""
+    parts = []
+    try:
+        with listener:
+            for command in commands:
+                part = subprocess.Popen(
+                    [*command, "--exit-with-stdin"],
+                    stdin=subprocess.PIPE,
+                    pass_fds=[] if parts else [listener.fileno()],
+                    start_new_session=True,
+                )
+                parts.append(part)
+        yield parts
+    finally:
+        for part in parts:
+            assert part.stdin
+            part.stdin.close()
+        for part in parts:
+            try:
+                part.wait(_STOP_SECONDS)
+            except subprocess.TimeoutExpired:
+                part.kill()
+
+
+def _answers(url: str, parts: list[subprocess.Popen[bytes]]) -> bool:
+    with Client(url) as client:
+        while all(part.poll() is None for part in parts):
+            with suppress(ServiceError):
+                client.request("GET", "/healthz", timeout=1)
+                return True
+            time.sleep(0.05)
+    return False

@@ -1,0 +1,58 @@
+"""Cap the engine's memory, and recognise the many ways in which running out is reported."""
+
+import errno
+import re
+import resource
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from gradcost.wire import Request
+
+_MESSAGES = re.compile(
+    r"can't allocate memory|not enough memory|out of memory|bad_alloc|Cannot allocate memory"
+    r"|ALLOC_FAILED|Storage size calculation overflowed|numel: integer multiplication overflow"
+)
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    if error is None:
+        return False
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    if isinstance(error, OSError) and error.errno == errno.ENOMEM:
+        return True
+    said = isinstance(error, RuntimeError) and _MESSAGES.search(str(error))
+    return bool(said) or is_out_of_memory(error.__cause__)
+
+
+def limit_on(device: torch.device, request: Request) -> int | None:
+    host_bytes = request.host_limit_bytes if device.type == "cpu" else None
+    return min(filter(None, (host_bytes, request.spec.memory_limit)), default=None)
+
+
+def cap_memory(device: torch.device, limit_bytes: int | None) -> None:
+    """Make an allocation past the limit fail where it is made, with the user's traceback.
+
+    The supervisor also watches the process from outside, which covers what this cannot: other
+    systems than Linux, shared memory, and CUDA, whose driver maps far more than it uses.
+    """
+    with suppress(OSError):
+        # If the machine runs short all the same, the kernel takes this process first.
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    if limit_bytes is None:
+        return
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, limit_bytes / total), device)
+    elif (used := _data_bytes()) is not None:
+        soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+        if soft == resource.RLIM_INFINITY or used + limit_bytes < soft:
+            resource.setrlimit(resource.RLIMIT_DATA, (used + limit_bytes, hard))
+
+
+def _data_bytes() -> int | None:
+    status = Path("/proc/self/status")
+    match = re.search(r"VmData:\s*(\d+) kB", status.read_text()) if status.exists() else None
+    return int(match[1]) * 1024 if match else None

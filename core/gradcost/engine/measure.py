@@ -1,0 +1,137 @@
+"""The order of a job's steps: warm up, record until memory is steady, confirm, then time."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from gradcost.engine.recorder.analysis import Analysis
+from gradcost.engine.recorder.devices import Device
+from gradcost.engine.recorder.ledger import largest_sites
+from gradcost.engine.recorder.recording import collector_paused
+from gradcost.engine.step import Step
+from gradcost.engine.tracker import TrackedStep, Tracker
+from gradcost.profile import Memory, Time
+
+# Memory that still grows in the last of this many steps after the warm-up is a leak.
+_MOST_RECORDED_STEPS = 3
+
+Progress = Callable[[str], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measurement:
+    step: Step
+    analysis: Analysis
+    memory: Memory
+    time: Time
+    notes: list[str]
+
+
+def measure(
+    build: Callable[[], Step],
+    device: Device,
+    timed_steps: int,
+    progress: Progress,
+    first_gradients: Callable[[Step], None] | None = None,
+) -> Measurement:
+    with _older_objects_ignored():
+        with collector_paused():
+            progress("building the model")
+            tracker = Tracker(build, device)
+            progress("warming up")
+            tracker.run(before_update=first_gradients and (lambda: first_gradients(tracker.step)))
+            for _ in range(device.warm_up_steps - 1):
+                tracker.run()
+            recorded = _record_until_steady(tracker, progress)
+            progress("confirming the peak without hooks")
+            bare = tracker.run(hooked=False)
+        samples = [
+            _timed(tracker.step, device, i, timed_steps, progress) for i in range(timed_steps)
+        ]
+    return Measurement(
+        step=tracker.step,
+        analysis=recorded.analysis,
+        memory=_memory(recorded, tracker.resident_samples_bytes),
+        time=Time(
+            step_seconds=statistics.median(samples),
+            samples_seconds=samples,
+            recorded_seconds=recorded.analysis.wall_seconds,
+        ),
+        notes=[*tracker.step.notes(), *recorded.analysis.notes, *_disagreements(recorded, bare)],
+    )
+
+
+@contextmanager
+def _older_objects_ignored() -> Iterator[None]:
+    """Spare each collection, and each search for tensors, the objects of all imported libraries."""
+    was_frozen = gc.get_freeze_count() > 0
+    gc.freeze()
+    try:
+        yield
+    finally:
+        if not was_frozen:
+            gc.unfreeze()
+
+
+def _record_until_steady(tracker: Tracker, progress: Progress) -> TrackedStep:
+    progress("recording a step")
+    recorded = tracker.run()
+    for _ in range(_MOST_RECORDED_STEPS - 1):
+        if recorded.growth.total() <= 0:
+            break
+        progress("memory grew: recording another step")
+        recorded = tracker.run()
+    return recorded
+
+
+def _timed(step: Step, device: Device, index: int, count: int, progress: Progress) -> float:
+    progress(f"timing step {index + 1} of {count}")
+    step.clear_gradients()
+    gc.collect()
+    device.synchronize()
+    start = time.perf_counter()
+    step()
+    device.synchronize()
+    return time.perf_counter() - start
+
+
+def _memory(recorded: TrackedStep, resident_samples_bytes: list[int]) -> Memory:
+    peak, counters = recorded.analysis.peak, recorded.counters
+    leak_bytes = max(0, recorded.growth.total())
+    return Memory(
+        peak_bytes=recorded.resident_bytes + peak.step_peak_bytes,
+        resident_bytes=recorded.resident_bytes,
+        step_peak_bytes=peak.step_peak_bytes,
+        requested_peak_bytes=counters and counters.requested_peak_bytes,
+        reserved_peak_bytes=counters and counters.reserved_peak_bytes,
+        peak_phase=peak.phase,
+        at_peak=peak.by_category,
+        at_peak_sites=recorded.analysis.at_peak_sites,
+        timeline=peak.timeline,
+        leak_bytes_per_step=leak_bytes,
+        leak_sites=largest_sites(recorded.growth) if leak_bytes else [],
+        resident_samples_bytes=resident_samples_bytes,
+    )
+
+
+def _disagreements(recorded: TrackedStep, bare: TrackedStep) -> Iterator[str]:
+    step_peak, bare_peak = (step.analysis.peak.step_peak_bytes for step in (recorded, bare))
+    if step_peak != bare_peak:
+        yield (
+            f"The step peak was {step_peak:,} bytes, but {bare_peak:,} in the next step, which ran "
+            "without hooks. The model's steps differ, or it takes another path when it is hooked."
+        )
+    if recorded.growth.total() <= 0 < bare.growth.total():
+        yield (
+            f"The recorded step leaked nothing, but the next one left {bare.growth.total():,} "
+            "bytes behind. The model may leak in some of its steps."
+        )
+    peak = recorded.resident_bytes + step_peak
+    if recorded.counters and recorded.counters.allocated_peak_bytes != peak:
+        yield (
+            f"The allocator's events add up to a peak of {peak:,} bytes, but its own counter says "
+            f"{recorded.counters.allocated_peak_bytes:,}. Some allocations were not reported."
+        )

@@ -1,0 +1,110 @@
+"""Call the user's own function for a model."""
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from gradcost.engine.models.extras import LIBRARIES
+from gradcost.engine.models.seeding import seed_everything
+from gradcost.engine.models.workload import Workload
+from gradcost.errors import SpecError
+from gradcost.spec import PythonModel
+from gradcost.spec.names import advice
+from gradcost.wire import Request
+
+
+def build(section: PythonModel, request: Request) -> Workload:
+    where, _, name = section.factory.rpartition(":")
+    roots = request.roots or [Path.cwd()]
+    for root in reversed(roots):
+        _add_root(root)
+    module = _import_file(_find(where, roots)) if where.endswith(".py") else _import(where)
+    function = _attribute(module, name, where)
+    arguments = dict(section.args)
+    if request.spec.batch_size is not None:
+        arguments["batch_size"] = request.spec.batch_size
+    _check_arguments(function, name, arguments)
+    seed_everything(request.spec.seed)
+    return Workload.from_factory(function(**arguments))
+
+
+def _add_root(root: Path) -> None:
+    if str(root) in sys.path:
+        sys.path.remove(str(root))
+    sys.path.insert(0, str(root))
+    importlib.invalidate_caches()
+    # A checkout of a preloaded library has to win over the installed one.
+    for library in LIBRARIES.values():
+        own = root / library / "__init__.py"
+        if own.exists() and getattr(sys.modules.get(library), "__file__", str(own)) != str(own):
+            for loaded in [name for name in sys.modules if name.partition(".")[0] == library]:
+                del sys.modules[loaded]
+
+
+def _find(file: str, roots: list[Path]) -> Path:
+    found = sorted({(root / file).resolve() for root in roots if (root / file).is_file()})
+    if not found:
+        raise SpecError(f"model.factory: there is no {file} in {' or '.join(map(str, roots))}.")
+    if len(found) > 1:
+        raise SpecError(f"model.factory: {file} can be {found[0]} or {found[1]}. Give a full path.")
+    return found[0]
+
+
+def _import_file(file: Path) -> ModuleType:
+    """Import a file as part of its package, if it has one, so that relative imports work."""
+    root = file.parent
+    while (root / "__init__.py").exists() and root != root.parent:
+        root = root.parent
+    _add_root(root)
+    name = ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+    if root != file.parent:
+        module = importlib.import_module(name)
+        if Path(module.__file__ or "").resolve() != file:
+            raise SpecError(f"model.factory: {name} is already taken by {module.__file__}.")
+        return module
+    # A lone file may share its name with a module that is loaded, or have dots in it.
+    name = name if name.isidentifier() and name not in sys.modules else "gradcost_factory"
+    found = importlib.util.spec_from_file_location(name, file)
+    assert found and found.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(found)
+    found.loader.exec_module(module)
+    return module
+
+
+def _import(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise SpecError(
+            f"model.factory: there is no module {error.name}. Install it where the job runs, "
+            "or name its file, as in path/file.py:function."
+        ) from None
+
+
+def _attribute(module: ModuleType, name: str, where: str) -> Any:
+    try:
+        return functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        functions = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+        hint = advice(name, functions) if functions else ""
+        raise SpecError(f"model.factory: {where} has no {name}. {hint}".strip()) from None
+
+
+def _check_arguments(function: Any, name: str, arguments: dict[str, Any]) -> None:
+    if not callable(function):
+        raise SpecError(f"model.factory: {name} is a {type(function).__name__}, not a function.")
+    signature = inspect.signature(function)
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise SpecError(
+            f"model.args: do not suit {name}{signature}: {error}. "
+            "The factory gets model.args, and batch_size if the spec has one."
+        ) from None

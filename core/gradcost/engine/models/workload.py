@@ -1,0 +1,92 @@
+"""A model with one batch: all that a step needs."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from gradcost.errors import SpecError
+from gradcost.spec.names import advice
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    model: nn.Module
+    # A tensor, a tuple of arguments or a dict of keyword arguments.
+    inputs: Any
+    target: Any = None
+    loss: Callable[[Any, Any], Tensor] | None = None
+    # Fields of the model's spec whose defaults only the built model can tell.
+    resolved: dict[str, Any] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def from_factory(cls, returned: object) -> Self:
+        keys = ("model", "inputs", "target", "loss")
+        if not isinstance(returned, Mapping):
+            raise SpecError(
+                f"model.factory: returned a {type(returned).__name__}. "
+                "Return a dict with model and inputs, and optionally target and loss."
+            )
+        for key in returned.keys() - keys:
+            raise SpecError(f"model.factory: returned the key {key!r}. {advice(str(key), keys)}")
+        for key in {"model", "inputs"} - returned.keys():
+            raise SpecError(f"model.factory: returned no {key!r}. Add it to the dict.")
+        if not isinstance(returned["model"], nn.Module):
+            found = type(returned["model"]).__name__
+            raise SpecError(f"model.factory: its model is a {found}. Return an nn.Module.")
+        inputs = returned["inputs"]
+        inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs
+        return cls(**{**returned, "inputs": inputs})
+
+    def tensors(self) -> list[Tensor]:
+        return tensors_in((self.inputs, self.target))
+
+    def with_tensors(self, change: Callable[[Tensor], Tensor]) -> Self:
+        """Change each tensor of the batch once, so that one used twice is still one."""
+        changed = {id(tensor): tensor for tensor in self.tensors()}
+        changed = {key: change(tensor) for key, tensor in changed.items()}
+        inputs, target = tree_map_only(Tensor, lambda t: changed[id(t)], (self.inputs, self.target))
+        return replace(self, inputs=inputs, target=target)
+
+    def placed(self, device: torch.device, dtype: torch.dtype | None) -> Self:
+        for module in (self.model, self.loss):
+            if isinstance(module, nn.Module):
+                module.to(device=device, dtype=dtype)
+
+        def place(tensor: Tensor) -> Tensor:
+            moved = tensor.to(device, dtype if tensor.is_floating_point() else None)
+            return moved if moved is tensor else moved.detach().requires_grad_(tensor.requires_grad)
+
+        return self.with_tensors(place)
+
+    def forward(self) -> Any:
+        if isinstance(self.inputs, dict):
+            return self.model(**self.inputs)
+        if isinstance(self.inputs, tuple):
+            return self.model(*self.inputs)
+        return self.model(self.inputs)
+
+    def loss_of(self, output: Any) -> Tensor:
+        if self.loss is not None:
+            loss = self.loss(output, self.target)
+        elif isinstance(output, Mapping) and "loss" in output:
+            loss = output["loss"]
+        else:
+            loss = getattr(output, "loss", output)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            found = (
+                f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            )
+            raise SpecError(
+                f"model: the loss should be one number, but is of {found}. Have the factory "
+                "return a loss(output, target), or pass labels to a model that computes its own."
+            )
+        return loss
+
+
+def tensors_in(nest: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, Tensor)]

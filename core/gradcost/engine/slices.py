@@ -1,0 +1,68 @@
+"""Cut a batch into slices whose weighted losses add up to the whole batch's loss."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from gradcost.engine.models import Workload
+from gradcost.errors import SpecError
+
+_IGNORED_LABEL = -100
+
+
+class Slice(NamedTuple):
+    workload: Workload
+    weight: float
+
+
+def slices_of(workload: Workload, count: int, batch_size: int | None) -> list[Slice]:
+    if count == 1:
+        return [Slice(workload, 1.0)]
+    size = _batch_size(workload, count, batch_size)
+
+    def part(index: int) -> Workload:
+        def cut(tensor: Tensor) -> Tensor:
+            return tensor.tensor_split(count)[index] if tensor.shape[:1] == (size,) else tensor
+
+        return workload.with_tensors(cut)
+
+    parts = [part(index) for index in range(count)]
+    if getattr(workload.loss, "reduction", "mean") == "sum":
+        return [Slice(piece, 1.0) for piece in parts]
+    terms = [_terms(piece, len(range(index, size, count))) for index, piece in enumerate(parts)]
+    if not all(terms):
+        raise SpecError(
+            f"accumulate: slice {terms.index(0)} of {count} has only ignored labels, "
+            "so its mean loss is undefined. Use fewer slices."
+        )
+    return [Slice(piece, term / sum(terms)) for piece, term in zip(parts, terms, strict=True)]
+
+
+def _batch_size(workload: Workload, count: int, given: int | None) -> int:
+    lengths = [len(tensor) for tensor in workload.tensors() if tensor.dim()]
+    size = given or next(iter(lengths), 0)
+    if not lengths or lengths[0] != size:
+        found = f"the first input has {lengths[0]} rows" if lengths else "the model has no inputs"
+        raise SpecError(f"accumulate: needs the batch on the inputs' first axis, but {found}.")
+    if count > size:
+        raise SpecError(f"accumulate: is {count}, but the batch has {size} samples. Use fewer.")
+    return size
+
+
+def _terms(piece: Workload, samples: int) -> float:
+    """What the slice's mean loss was divided by, up to a factor that all slices share."""
+    loss, target = piece.loss, piece.target
+    if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and _is_classes(target):
+        kept = target[target != loss.ignore_index]
+        return float(len(kept) if loss.weight is None else loss.weight[kept].sum())
+    labels = piece.inputs.get("labels") if isinstance(piece.inputs, Mapping) else None
+    if loss is None and isinstance(labels, Tensor) and _is_classes(labels):
+        # A causal language model predicts every label but the first.
+        causal = any(word in type(piece.model).__name__ for word in ("CausalLM", "LMHead"))
+        return float(((labels[..., 1:] if causal else labels) != _IGNORED_LABEL).sum())
+    return samples
+
+
+def _is_classes(target: object) -> bool:
+    return isinstance(target, Tensor) and not target.is_floating_point()

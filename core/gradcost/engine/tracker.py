@@ -1,0 +1,80 @@
+"""Keep the absolute total of live bytes, from before a model is built through its steps.
+
+A CPU free is reported only if a profiler saw both the allocation and the free. So everything
+that can touch a tensor runs inside a recording, and all the recordings share one ledger.
+"""
+
+import gc
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from gradcost.engine.recorder.analysis import Analysis
+from gradcost.engine.recorder.census import live_storages
+from gradcost.engine.recorder.devices import Counters, Device
+from gradcost.engine.recorder.ledger import Block, Ledger, Origin, bytes_by_origin
+from gradcost.engine.recorder.owners import Owners
+from gradcost.engine.recorder.recording import Recording
+from gradcost.engine.recorder.sources import Sources
+from gradcost.engine.step import Step
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrackedStep:
+    analysis: Analysis
+    counters: Counters | None
+    resident_bytes: int
+    # What the step left behind, less what it released of the step before.
+    growth: Counter[Origin]
+
+
+class Tracker:
+    """Builds a step and runs it. The collector must stay paused for as long as this is used."""
+
+    def __init__(self, build: Callable[[], Step], device: Device) -> None:
+        self._device = device
+        self._ledger = Ledger()
+        self._sources = Sources(boundary=__file__)
+        with self._recording(Owners(), hooked=True):
+            self.step = build()
+        self._owners = Owners(self.step.workload.model, self.step.workload.tensors())
+        if self.step.optimizer is not None:
+            self._owners.optimizers.add(self.step.optimizer)
+        self.resident_samples_bytes: list[int] = []
+        self._settle()
+
+    def run(
+        self, hooked: bool = True, before_update: Callable[[], None] | None = None
+    ) -> TrackedStep:
+        before = bytes_by_origin(self._ledger.blocks())
+        self._device.reset_peaks()
+        with self._recording(self._owners, hooked) as recording:
+            self.step(before_update)
+        counters = self._device.counters()
+        self._settle()
+        growth = bytes_by_origin(self._ledger.blocks())
+        growth.subtract(before)
+        return TrackedStep(
+            analysis=recording.analysis,
+            counters=counters,
+            resident_bytes=before.total(),
+            growth=growth,
+        )
+
+    def _settle(self) -> None:
+        with self._recording(Owners(), hooked=False):
+            self.step.clear_gradients()
+            gc.collect()
+        device, ledger = self._device.torch, self._ledger
+        sizes = {s.address: s.bytes for s in live_storages() if s.device == device}
+        ledger.settle(self._owners.claims(device), sizes)
+        if counters := self._device.counters():
+            # Blocks from before the job, or from a thread that the profiler did not follow.
+            unknown_bytes = counters.allocated_bytes - ledger.total_bytes()
+            ledger.adopted += [Block(unknown_bytes, "other")] if unknown_bytes > 0 else []
+        self.resident_samples_bytes.append(ledger.total_bytes())
+
+    def _recording(self, owners: Owners, hooked: bool) -> Recording:
+        return Recording(
+            owners, self._device, ledger=self._ledger, sources=self._sources, hooked=hooked
+        )

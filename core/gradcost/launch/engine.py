@@ -1,0 +1,84 @@
+"""The supervisor's end of one engine process."""
+
+import os
+import selectors
+import shutil
+import signal
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from gradcost import wire
+from gradcost.launch.server import ForkServer
+
+_STOP_SECONDS = 10
+
+
+class EngineProcess:
+    def __init__(
+        self, server: ForkServer, request: wire.Request, output: Callable[[bytes], object]
+    ) -> None:
+        self.folder = Path(tempfile.mkdtemp(prefix="gradcost-"))
+        self.pid: int | None = None
+        self.progress: str | None = None
+        self.exit_status: int | None = None
+        self.ended = False
+        self._unread = b""
+        (self.folder / wire.REQUEST_FILE).write_text(request.model_dump_json(), encoding="utf-8")
+        lifeline, self._lifeline = os.pipe()
+        (log, their_log), (events, their_events) = os.pipe(), os.pipe()
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(log, selectors.EVENT_READ, output)
+        self._selector.register(events, selectors.EVENT_READ, self._read_events)
+        os.write(self._lifeline, os.fsencode(self.folder))
+        try:
+            server.fork([lifeline, their_log, their_events])
+        finally:
+            for descriptor in (lifeline, their_log, their_events):
+                os.close(descriptor)
+
+    def poll(self, seconds: float) -> bool:
+        """Wait for output or an event, and take it in. True if there was any."""
+        ready = self._selector.select(seconds)
+        for key, _ in ready:
+            chunk = os.read(key.fd, 65536)
+            key.data(chunk)
+            if not chunk:
+                self._selector.unregister(key.fd)
+                os.close(key.fd)
+        return bool(ready)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._lifeline)
+        if self.pid is not None and self.exit_status is None:
+            # The warden does this too, unless it was killed itself.
+            with suppress(OSError):
+                os.killpg(self.pid, signal.SIGKILL)
+        # The device is free for the next job only once this process is gone.
+        deadline = time.monotonic() + _STOP_SECONDS
+        while self.pid is not None and not self.ended and time.monotonic() < deadline:
+            self.poll(0.1)
+        while time.monotonic() < deadline and self.poll(0):
+            pass
+        for descriptor in list(self._selector.get_map()):
+            os.close(descriptor)  # type: ignore[arg-type]
+        self._selector.close()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _read_events(self, chunk: bytes) -> None:
+        *lines, self._unread = (self._unread + chunk).split(b"\n")
+        for line in lines:
+            event, _, value = line.decode(errors="replace").partition(" ")
+            if event == wire.STARTED:
+                self.pid = int(value)
+            elif event == wire.PROGRESS:
+                self.progress = value
+            elif event == wire.EXITED:
+                self.exit_status = int(value)
+        self.ended = self.ended or self.exit_status is not None or not chunk

@@ -1,0 +1,150 @@
+"""See one spec through: fetch its config, start an engine, hold it to its limits."""
+
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from gradcost import wire
+from gradcost.errors import JobFailedError
+from gradcost.job import Failure
+from gradcost.launch import memory
+from gradcost.launch.engine import EngineProcess
+from gradcost.launch.hub import fetch_config
+from gradcost.launch.server import ForkServer
+from gradcost.profile import Profile
+from gradcost.spec import HfModel, Spec
+from gradcost.units import format_bytes
+
+_TICK_SECONDS = 0.2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    spec: Spec
+    # Called a few times a second with the progress. It stops the run by raising.
+    tick: Callable[[str], object]
+    output: Callable[[bytes], object]
+    time_limit_seconds: float | None = None
+    memory_limit_bytes: int | None = None
+    roots: list[Path] = field(default_factory=list)
+    tensors_file: Path | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    profile: Profile
+    gzipped_trace: bytes
+
+
+def supervise(server: ForkServer, launch: Launch) -> Outcome:
+    """Raises a `GradcostError` whose kind says why, if the run gives no profile."""
+    spec = launch.spec
+    limits = [launch.memory_limit_bytes or memory.default_limit_bytes()]
+    # On Linux the engine holds itself to the spec's limit, on whichever device it chooses.
+    if spec.memory_limit and sys.platform != "linux":
+        limits.append(spec.memory_limit)
+    request = wire.Request(
+        spec=spec,
+        hub_config=_hub_config(launch),
+        roots=launch.roots,
+        tensors_file=launch.tensors_file,
+        host_limit_bytes=min(limits),
+    )
+    with EngineProcess(server, request, launch.output) as engine:
+        _watch(engine, launch, min(limits))
+        return _outcome(engine)
+
+
+def _hub_config(launch: Launch) -> dict[str, Any] | None:
+    model = launch.spec.model
+    if not isinstance(model, HfModel) or model.id is None:
+        return None
+    future: Future[dict[str, Any]] = Future()
+
+    def fetch(model_id: str) -> None:
+        try:
+            future.set_result(fetch_config(model_id))
+        except BaseException as error:
+            future.set_exception(error)
+
+    # On a thread, so that a slow Hub stops neither the heartbeat nor a cancel.
+    threading.Thread(target=fetch, args=[model.id], daemon=True).start()
+    started = time.monotonic()
+    while wait([future], _TICK_SECONDS).not_done:
+        launch.tick("fetching the config")
+        _check_time(launch, started)
+    return future.result()
+
+
+def _watch(engine: EngineProcess, launch: Launch, limit_bytes: int) -> None:
+    started = checked = time.monotonic()
+    baseline_bytes = None
+    while not engine.ended:
+        forked = engine.pid is not None
+        engine.poll(_TICK_SECONDS)
+        launch.tick(engine.progress or "starting the engine")
+        if not forked:  # Waiting for the fork server's imports is not the job's time.
+            started = time.monotonic()
+        if engine.ended or engine.pid is None:
+            continue
+        _check_time(launch, started)
+        # The first progress comes after the imports, which the limit does not count.
+        if engine.progress and (baseline_bytes is None or time.monotonic() > checked + 0.1):
+            checked, used_bytes = time.monotonic(), memory.resident_bytes(engine.pid)
+            baseline_bytes = baseline_bytes or used_bytes
+            _check_memory(used_bytes - baseline_bytes, limit_bytes)
+
+
+def _check_time(launch: Launch, started: float) -> None:
+    limits = [
+        limit for limit in (launch.time_limit_seconds, launch.spec.time_limit_seconds) if limit
+    ]
+    if limits and time.monotonic() - started > min(limits):
+        own = min(limits) == launch.spec.time_limit_seconds
+        setting = "time_limit_seconds" if own else "the worker's GRADCOST_TIME_LIMIT_SECONDS"
+        raise JobFailedError(
+            f"The job ran past its limit of {min(limits):g} s. "
+            f"Use fewer steps or a smaller batch, or raise {setting}.",
+            "timeout",
+        )
+
+
+def _check_memory(grown_bytes: int, limit_bytes: int) -> None:
+    # The margin covers library code that is paged in, and lets the engine's own cap strike first.
+    if grown_bytes > limit_bytes + 256 * 2**20:
+        raise JobFailedError(
+            f"The job took {format_bytes(grown_bytes)} of host memory, and may use "
+            f"{format_bytes(limit_bytes)}. Use a smaller model or batch.",
+            "out_of_memory",
+        )
+
+
+def _outcome(engine: EngineProcess) -> Outcome:
+    folder, status = engine.folder, engine.exit_status
+    if status == 0 and (folder / wire.FAILURE_FILE).exists():
+        failure = Failure.model_validate_json((folder / wire.FAILURE_FILE).read_bytes())
+        raise JobFailedError(failure.message, failure.kind, failure.traceback)
+    if status == 0 and (folder / wire.PROFILE_FILE).exists():
+        profile = Profile.model_validate_json((folder / wire.PROFILE_FILE).read_bytes())
+        return Outcome(profile, (folder / wire.TRACE_FILE).read_bytes())
+    doing = engine.progress or "starting"
+    raise JobFailedError(
+        f"The engine process {_ending(status)} while {doing}. See its log.", "crash"
+    )
+
+
+def _ending(status: int | None) -> str:
+    if status is None:
+        return "vanished"
+    if status >= 0:
+        return f"exited with status {status}"
+    if status == -signal.SIGKILL:
+        return "was killed (SIGKILL, which the kernel also sends when memory runs out)"
+    names = {number.value: number.name for number in signal.Signals}
+    return f"died of {names.get(-status, f'signal {-status}')}"

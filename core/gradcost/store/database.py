@@ -1,0 +1,74 @@
+"""A connection pool, with the differences between SQLite and Postgres settled in one place."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import exc
+
+from gradcost.errors import SettingError, StoreError
+
+_POSTGRES = ("postgres", "postgresql", "postgresql+psycopg")
+_BUSY_SECONDS = 30
+_UNIX_EPOCH_JULIAN_DAY = 2440587.5
+
+
+class Database:
+    def __init__(self, url: str) -> None:
+        self.url = _checked(url)
+        self.is_sqlite = self.url.drivername == "sqlite"
+        if self.is_sqlite:
+            _make_folder(Path(self.url.database or "").parent)
+            self._engine = sa.create_engine(self.url, connect_args={"timeout": _BUSY_SECONDS})
+            sa.event.listen(self._engine, "connect", _configure_sqlite)
+        else:
+            arguments = {"connect_timeout": 10}
+            self._engine = sa.create_engine(self.url, pool_pre_ping=True, connect_args=arguments)
+
+    @contextmanager
+    def transaction(self) -> Iterator[sa.Connection]:
+        """On SQLite it begins at its first write, so a write must not rest on an earlier read."""
+        try:
+            with self._engine.begin() as connection:
+                yield connection
+        except (exc.IntegrityError, exc.DataError, exc.ProgrammingError):
+            raise
+        except (exc.DBAPIError, exc.TimeoutError) as error:
+            reason = str(getattr(error, "orig", error)).strip().partition("\n")[0]
+            raise StoreError(f"The database {self.url} cannot be used: {reason}") from error
+
+    def now(self) -> sa.ColumnElement[float]:
+        """Leases follow the database's clock, because the workers' clocks may disagree."""
+        if self.is_sqlite:
+            return (sa.func.julianday("now", type_=sa.Double) - _UNIX_EPOCH_JULIAN_DAY) * 86400.0
+        return sa.cast(sa.extract("epoch", sa.func.clock_timestamp()), sa.Double)
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+
+def _checked(text: str) -> sa.URL:
+    try:
+        url = sa.make_url(text)
+    except (exc.ArgumentError, ValueError):
+        url = sa.URL.create("unknown")
+    if url.drivername in _POSTGRES:
+        return url.set(drivername="postgresql+psycopg")
+    if url.drivername == "sqlite" and url.database not in (None, "", ":memory:"):
+        return url
+    raise SettingError(
+        "GRADCOST_DATABASE_URL should be postgresql://user:password@host/name or sqlite:///file."
+    )
+
+
+def _make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise StoreError(f"Cannot make the data folder {folder}: {error.strerror}.") from None
+
+
+def _configure_sqlite(connection: Any, _: object) -> None:
+    connection.execute("PRAGMA foreign_keys = ON")

@@ -1,0 +1,107 @@
+"""What workers do with jobs: claim one, keep its lease, end it, and take back lapsed leases.
+
+Every write after the claim is conditional on the attempt. A worker that froze and lost its job
+can therefore wake up at any point, and change nothing.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+from gradcost.job import Failure
+from gradcost.profile import Profile
+from gradcost.store import results
+from gradcost.store.database import Database
+from gradcost.store.jobs import ending
+from gradcost.store.tables import jobs
+
+MAX_LOST_LEASES = 3
+
+_REQUEUED = dict.fromkeys(("lease_ends", "worker", "progress", "started_at")) | {"status": "queued"}
+_GIVEN_UP = Failure(
+    kind="worker_lost",
+    message=f"The job's worker stopped answering {MAX_LOST_LEASES} times, so it is not tried "
+    "again. Look at the workers' output, then submit it anew.",
+)
+
+
+@dataclass(frozen=True)
+class Lease:
+    """A worker's hold on one attempt of a job. Each method says whether it still held."""
+
+    database: Database
+    job_id: str
+    attempt: int
+    seconds: float
+    spec: dict[str, Any]
+
+    def renew(self, progress: str, log: str | None = None) -> bool:
+        values = {"lease_ends": self.database.now() + self.seconds, "progress": progress}
+        with self.database.transaction() as connection:
+            return self._update(connection, values, log)
+
+    def succeed(self, profile: Profile, gzipped_trace: bytes, log: str) -> bool:
+        with self.database.transaction() as connection:
+            if held := self._update(connection, ending("succeeded"), log):
+                results.save(connection, self.job_id, profile, gzipped_trace)
+            return held
+
+    def fail(self, failure: Failure, log: str) -> bool:
+        with self.database.transaction() as connection:
+            return self._update(connection, ending("failed", failure), log)
+
+    def hand_back(self) -> bool:
+        with self.database.transaction() as connection:
+            return self._update(connection, _REQUEUED, None)
+
+    def _update(self, connection: sa.Connection, values: dict[str, Any], log: str | None) -> bool:
+        mine = (
+            jobs.c.id == self.job_id,
+            jobs.c.attempt == self.attempt,
+            jobs.c.status == "running",
+        )
+        held = connection.execute(jobs.update().where(*mine).values(values)).rowcount == 1
+        if held and log is not None:
+            results.save_log(connection, self.job_id, log)
+        return held
+
+
+def claim(
+    database: Database, worker: str, devices: Sequence[str], allow_code: bool, seconds: float
+) -> Lease | None:
+    """Take the oldest queued job whose spec asks for one of `devices`."""
+    queued = jobs.alias("queued")
+    oldest = (
+        sa.select(queued.c.number)
+        .where(queued.c.status == "queued", queued.c.device.in_(devices))
+        .where(sa.true() if allow_code else ~queued.c.needs_code)
+        .order_by(queued.c.number)
+        .limit(1)
+        .with_for_update(skip_locked=True)
+    )
+    update = (
+        jobs.update()
+        .where(jobs.c.number == oldest.scalar_subquery())
+        .values(status="running", attempt=jobs.c.attempt + 1, worker=worker)
+        .values(lease_ends=database.now() + seconds, started_at=datetime.now(UTC))
+        .returning(jobs.c.id, jobs.c.attempt, jobs.c.spec)
+    )
+    with database.transaction() as connection:
+        row = connection.execute(update).first()
+    return None if row is None else Lease(database, row.id, row.attempt, seconds, row.spec)
+
+
+def reap(database: Database) -> int:
+    """Requeue the jobs whose lease has lapsed, or fail them at the cap. Returns the requeued."""
+    lapsed = (
+        jobs.update()
+        .where(jobs.c.status == "running", jobs.c.lease_ends < database.now())
+        .values(lost_leases=jobs.c.lost_leases + 1)
+    )
+    has_tries = jobs.c.lost_leases + 1 < MAX_LOST_LEASES
+    with database.transaction() as connection:
+        connection.execute(lapsed.where(~has_tries).values(ending("failed", _GIVEN_UP)))
+        return connection.execute(lapsed.where(has_tries).values(_REQUEUED)).rowcount

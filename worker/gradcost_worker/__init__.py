@@ -1,0 +1,1 @@
+"""The worker: claims jobs, runs each in an engine process, and saves what comes of it."""

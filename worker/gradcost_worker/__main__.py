@@ -1,0 +1,53 @@
+"""The worker's process. `gradcost worker` and `gradcost up` start it, and document its flags."""
+
+import argparse
+import logging
+import signal
+import sys
+
+from gradcost.errors import GradcostError
+from gradcost.launch.devices import worker_devices
+from gradcost.lifeline import when_closed
+from gradcost.settings import Settings
+from gradcost_worker.service import Service
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="gradcost worker")
+    parser.add_argument("--device", action="append", default=[])
+    parser.add_argument("--allow-code", action="store_true")
+    parser.add_argument("--exit-with-stdin", action="store_true")
+    options = parser.parse_args()
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("gradcost_worker").setLevel(logging.INFO)
+    try:
+        settings = Settings.from_environment()
+        service = Service(settings, worker_devices(options.device), options.allow_code)
+    except GradcostError as error:
+        print(f"gradcost worker: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 0
+    _stop_on_signals(service)
+    if options.exit_with_stdin:
+        when_closed(0, lambda: service.close(hand_back=True))
+    service.run()
+    return 0
+
+
+def _stop_on_signals(service: Service) -> None:
+    """SIGTERM lets running jobs finish. A second one, or Ctrl-C, puts them back in the queue."""
+
+    def hand_back(*_: object) -> None:
+        service.close(hand_back=True)
+
+    def drain(*_: object) -> None:
+        signal.signal(signal.SIGTERM, hand_back)
+        service.close(hand_back=False)
+
+    signal.signal(signal.SIGINT, hand_back)
+    signal.signal(signal.SIGTERM, drain)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,100 @@
+"""Run one claimed job to its end, or until its lease is lost."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+
+from gradcost.errors import GradcostError, StoreError
+from gradcost.job import Failure
+from gradcost.launch import ForkServer, Launch, supervise
+from gradcost.launch.log import BoundedLog
+from gradcost.printable import printable
+from gradcost.settings import Settings
+from gradcost.spec import parse_spec
+from gradcost.store.queue import Lease
+
+logger = logging.getLogger(__name__)
+
+
+class _StopError(Exception):
+    """The attempt ends without a result."""
+
+
+class Attempt:
+    def __init__(self, lease: Lease, settings: Settings, abort: threading.Event) -> None:
+        self._lease = lease
+        self._settings = settings
+        self._abort = abort
+        self._log = BoundedLog()
+        self._saved_log: str | None = None
+        # Far more often than the lease needs, because it also carries progress and cancels.
+        self._beat_seconds = min(0.5, lease.seconds / 4)
+        self._renewed = time.monotonic()
+        self._next_beat = self._renewed
+
+    def run(self, server: ForkServer) -> None:
+        lease = self._lease
+        logger.info("job=%s attempt=%d started", lease.job_id, lease.attempt)
+        try:
+            state = self._measure_and_save(server)
+        except _StopError:
+            handed_back = self._abort.is_set() and lease.hand_back()
+            state = "handed back" if handed_back else "stopped: cancelled, or its lease was lost"
+        logger.info("job=%s attempt=%d %s", lease.job_id, lease.attempt, state)
+
+    def _measure_and_save(self, server: ForkServer) -> str:
+        try:
+            outcome = supervise(server, self._launch())
+            self._save(partial(self._lease.succeed, outcome.profile, outcome.gzipped_trace))
+            return "succeeded"
+        except _StopError:
+            raise
+        except GradcostError as error:
+            failure = Failure.of(error)
+        except Exception as error:
+            logger.exception("job=%s met a fault in the worker", self._lease.job_id)
+            message = f"The worker met {type(error).__name__}. Its own output has the details."
+            failure = Failure(kind="internal_error", message=printable(message))
+        self._save(partial(self._lease.fail, failure))
+        return f"failed: {failure.kind}"
+
+    def _launch(self) -> Launch:
+        return Launch(
+            spec=parse_spec(self._lease.spec),
+            tick=self._heartbeat,
+            output=self._log.add,
+            time_limit_seconds=self._settings.time_limit_seconds,
+            memory_limit_bytes=self._settings.memory_limit_bytes,
+        )
+
+    def _heartbeat(self, progress: str) -> None:
+        if self._abort.is_set():
+            raise _StopError
+        if time.monotonic() < self._next_beat:
+            return
+        self._next_beat = time.monotonic() + self._beat_seconds
+        log = self._log.text()
+        changed = log if log != self._saved_log else None
+        if self._write(partial(self._lease.renew, printable(progress), changed)):
+            self._saved_log = log
+
+    def _save(self, end: Callable[[str], bool]) -> None:
+        while not self._write(partial(end, self._log.text())):
+            if self._abort.wait(self._beat_seconds):
+                raise _StopError
+
+    def _write(self, write: Callable[[], bool]) -> bool:
+        """False if the database is away. That is borne for as long as the lease lasts."""
+        try:
+            held = write()
+        except StoreError as error:
+            logger.warning("job=%s %s", self._lease.job_id, error)
+            if time.monotonic() < self._renewed + self._lease.seconds:
+                return False
+            held = False
+        if not held:
+            raise _StopError
+        self._renewed = time.monotonic()
+        return True
