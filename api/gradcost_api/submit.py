@@ -62,7 +62,7 @@ def _syntax(content_type: str) -> str:
     if media_type not in _SYNTAXES:
         raise _MediaTypeError(
             f"The Content-Type is {brief(media_type)}. Send application/json, application/yaml or "
-            "application/toml, as with curl -H 'Content-Type: application/yaml' --data-binary @FILE."
+            "application/toml, as in: curl -H 'Content-Type: application/yaml' --data-binary @FILE"
         )
     return _SYNTAXES[media_type]
 

@@ -41,7 +41,7 @@ def listen(host: str, port: int, allow_anyone: bool = False) -> socket.socket:
             )
         listener = socket.create_server(address, family=family, backlog=2048)
     except OSError as error:
-        reason = os.strerror(error.errno) if (error.errno or 0) > 0 else error
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
         raise SettingError(
             f"Cannot listen on {host}:{port}: {reason}. Try another --port."
         ) from None

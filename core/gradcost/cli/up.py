@@ -52,7 +52,7 @@ def _running(
     commands: Sequence[list[str]], listener: socket.socket
 ) -> Iterator[list[subprocess.Popen[bytes]]]:
     """Each part stops when its stdin closes, which also happens if this process is killed."""
-    parts = []
+    parts: list[subprocess.Popen[bytes]] = []
     try:
         with listener:
             for command in commands:

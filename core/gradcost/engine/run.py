@@ -49,7 +49,7 @@ def run(request: Request, progress: Progress = lambda _: None) -> Result:
     def build() -> Step:
         return _STRATEGIES[spec.strategy.kind](build_workload(request), spec, device.torch)
 
-    save = request.tensors_file and partial(_save_gradients, request.tensors_file)
+    save = partial(_save_gradients, request.tensors_file) if request.tensors_file else None
     measured = measure(build, device, spec.steps, progress, save)
     workload = measured.step.workload
     left_in_eval = not (workload.model.training or spec.eval_mode) and spec.backward

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from gradcost.profile import Category, Function, Profile, Site
-from gradcost.report.totals import Total, by_line, by_module
+from gradcost.report.totals import Total, by_line, by_module, module_title
 from gradcost.units import format_bytes, format_seconds
 
 K = TypeVar("K")
@@ -80,7 +80,12 @@ def _composition(at_peak: Mapping[Category, int]) -> str:
 
 def _leaks(sites: list[Site]) -> str:
     rows = [
-        (site.function or "-", format_bytes(site.bytes), site.module or "-", site.source or "-")
+        (
+            site.function or "-",
+            format_bytes(site.bytes),
+            module_title(site.module),
+            site.source or "-",
+        )
         for site in sites[:_TOP]
     ]
     return _table(("Leaked by", "a step", "module", "source"), "<><<", rows)
@@ -89,13 +94,13 @@ def _leaks(sites: list[Site]) -> str:
 def _rankings(sites: list[Site], functions: list[Function], notes: list[str]) -> list[str]:
     modules = [(title, *_figures(total)) for title, total in _top(by_module(functions, sites))]
     lines = [
-        (line.name, line.phase, *_figures(total), line.source or "-")
+        (line.name, line.phase, *_figures(total), line.where or "-")
         for line, total in _top(by_line(functions))
     ]
     figures = ("at peak", "time", "used")
     return [
         _table(("Top modules", "count", *figures), "<>>>>", modules),
-        _table(("Top functions", "phase", "calls", *figures, "source"), "<<>>>><", lines),
+        _table(("Top functions", "phase", "calls", *figures, "where"), "<<>>>><", lines),
         "\n".join(f"Note: {note}" for note in notes),
     ]
 

@@ -22,7 +22,8 @@ class Total:
 class Line(NamedTuple):
     name: str
     phase: str
-    source: str | None
+    # The source, or the module where there is no source, as in a list of layers.
+    where: str | None
 
 
 def by_module(functions: list[Function], sites: list[Site]) -> dict[str, Total]:
@@ -37,7 +38,7 @@ def by_module(functions: list[Function], sites: list[Site]) -> dict[str, Total]:
     totals: dict[str, Total] = {}
     total_of: dict[str | None, Total] = {}
     for (pattern, class_name), paths in families.items():
-        title = _title(pattern if len(paths) > 1 else paths[0], class_name)
+        title = module_title(pattern if len(paths) > 1 else paths[0], class_name)
         totals[title] = Total(count=len(paths))
         total_of |= dict.fromkeys(paths, totals[title])
     for function in functions:
@@ -56,7 +57,7 @@ def by_line(functions: list[Function]) -> dict[Line, Total]:
             continue
         line = around.get(function.parent)
         if function.kind != "op" or line is None or line.phase != function.phase:
-            line = Line(function.name, function.phase, function.source)
+            line = Line(function.name, function.phase, function.source or function.module)
             totals[line].count += function.calls
         if function.kind != "scope":
             around[function.id] = line
@@ -69,7 +70,7 @@ def _pattern(path: str) -> str:
     return ".".join("*" if part.isdigit() else part for part in path.split("."))
 
 
-def _title(path: str | None, class_name: str | None) -> str:
+def module_title(path: str | None, class_name: str | None = None) -> str:
     if path is None:
         return "(outside the model)"
     return f"{path} ({class_name})".lstrip() if class_name else path or "(the model)"

@@ -35,7 +35,7 @@ def trace_document(profile: Profile, calls: Iterable[Slice]) -> dict[str, Any]:
     timeline = profile.memory.timeline
     occurring = {name for moment in timeline for name, n in moment.by_category.items() if n}
     for moment in timeline:
-        counts = {name: n for name, n in moment.by_category.items() if name in occurring}
+        counts = {str(name): n for name, n in moment.by_category.items() if name in occurring}
         arguments = {"total": moment.live_bytes, **counts}
         time = round(moment.seconds * 1e6, 3)
         events.append({**track, "ph": "C", "name": "live bytes", "ts": time, "args": arguments})

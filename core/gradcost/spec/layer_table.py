@@ -116,7 +116,7 @@ class Signature:
 
 def _table() -> dict[str, Signature]:
     types = {name: annotation for annotation, names in _ARGUMENTS for name in names.split()}
-    table = {}
+    table: dict[str, Signature] = {}
     for layers, arguments in _SIGNATURES.items():
         required, optional = (part.split() for part in arguments.split("|"))
         signature = Signature(tuple(required), {name: types[name] for name in required + optional})

@@ -10,7 +10,7 @@ from gradcost.engine.recorder.changes import Changes
 from gradcost.engine.recorder.devices import Device
 from gradcost.engine.recorder.ledger import bytes_by_origin, largest_sites
 from gradcost.engine.recorder.marks import Marks
-from gradcost.engine.recorder.peak import Peak, find_peak
+from gradcost.engine.recorder.peak import Peak
 from gradcost.engine.recorder.walk import Walk
 from gradcost.errors import RecordingError
 from gradcost.profile import Function, Site
@@ -46,7 +46,7 @@ def analyse(
             "The recorded code ran a profiler of its own, which discarded the recording. "
             "Turn torch.profiler off while gradcost measures."
         )
-    foreign = [event for event in roots if event is not root and _is_torchs(event)]
+    foreign = list(private.on_host([event for event in roots if event is not root]))
     kernel_ns = device.kernel_ns(profiler)
     notes = [_THREADS] if saw_other_thread else []
     walk = Walk(marks, changes, kernel_ns, _forward_threads(profiler) if foreign else {})
@@ -54,7 +54,7 @@ def analyse(
     walk.run(root, foreign)
     if no_kernels and changes.log:
         notes.append("The profiler saw no kernel run, so all functions' times read zero.")
-    peak = find_peak(changes.resident, changes.log)
+    peak = Peak(changes.resident, changes.log)
     for block in peak.alive:
         if block.call is not None:
             block.call.self_at_peak_bytes += block.bytes
@@ -67,10 +67,6 @@ def analyse(
         wall_seconds=(root.end_time_ns - root.start_time_ns) / 1e9,
         notes=list(dict.fromkeys(notes + _notes(changes, device))),
     )
-
-
-def _is_torchs(event: private.Event) -> bool:
-    return bool(event.name == private.ALLOCATION or private.is_op(event))
 
 
 def _forward_threads(profiler: profile) -> dict[int, int]:

@@ -1,11 +1,18 @@
 """Single calls, and their sums by place in the call tree."""
 
 from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import TypeAdapter
 
 from gradcost.profile import Function, Kind, Phase
 
 
-@dataclass(slots=True, eq=False)
+_FIGURES = [name for name in Function.model_fields if name.endswith(("seconds", "bytes"))]
+_FUNCTIONS = TypeAdapter(list[Function])
+
+
+@dataclass(eq=False)
 class Call:
     """One call of a module, a backward node, an op or a scope.
 
@@ -50,54 +57,18 @@ def include_children(calls: list[Call], host_time: bool) -> None:
 
 def merge_calls(calls: list[Call]) -> list[Function]:
     """Merge the calls that have the same ancestry, name, module, source and phase."""
-    ids: dict[tuple[object, ...], int] = {}
+    rows: dict[tuple[object, ...], dict[str, Any]] = {}
     id_of: dict[Call | None, int | None] = {None: None}
-    groups: list[list[Call]] = []
     for call in calls:
-        key = (id_of[call.parent], call.kind, call.name, call.module, call.source, call.phase)
-        index = id_of[call] = ids.setdefault(key, len(groups))
-        if index == len(groups):
-            groups.append([call])
+        parent = id_of[call.parent]
+        key = (parent, call.kind, call.name, call.module, call.source, call.phase)
+        row = rows.get(key)
+        if row is None:
+            # The fields that a function does not have are ignored when the row is validated.
+            row = rows[key] = {**vars(call), "id": len(rows), "parent": parent, "calls": 1}
         else:
-            groups[index].append(call)
-    return [_function(index, id_of[group[0].parent], group) for index, group in enumerate(groups)]
-
-
-def _function(index: int, parent: int | None, group: list[Call]) -> Function:
-    call = group[0] if len(group) == 1 else _sum(group)
-    return Function(
-        id=index,
-        parent=parent,
-        depth=call.depth,
-        kind=call.kind,
-        name=call.name,
-        module=call.module,
-        source=call.source,
-        phase=call.phase,
-        calls=len(group),
-        seconds=call.seconds,
-        self_seconds=call.self_seconds,
-        used_bytes=call.used_bytes,
-        self_used_bytes=call.self_used_bytes,
-        acquired_bytes=call.acquired_bytes,
-        self_acquired_bytes=call.self_acquired_bytes,
-        at_peak_bytes=call.at_peak_bytes,
-        self_at_peak_bytes=call.self_at_peak_bytes,
-    )
-
-
-def _sum(group: list[Call]) -> Call:
-    first = group[0]
-    total = Call(
-        first.kind, first.name, first.module, first.source, first.phase, first.depth, None, 0, 0
-    )
-    for call in group:
-        total.seconds += call.seconds
-        total.self_seconds += call.self_seconds
-        total.used_bytes += call.used_bytes
-        total.self_used_bytes += call.self_used_bytes
-        total.acquired_bytes += call.acquired_bytes
-        total.self_acquired_bytes += call.self_acquired_bytes
-        total.at_peak_bytes += call.at_peak_bytes
-        total.self_at_peak_bytes += call.self_at_peak_bytes
-    return total
+            row["calls"] += 1
+            for figure in _FIGURES:
+                row[figure] += getattr(call, figure)
+        id_of[call] = row["id"]
+    return _FUNCTIONS.validate_python(list(rows.values()))

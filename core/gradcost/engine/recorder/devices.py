@@ -108,7 +108,7 @@ class Cuda:
         for event in private.flat_events(profiler):
             # A span is mirrored onto the device's track, where it covers the kernels again.
             if (
-                event.device_type() == torch.autograd.DeviceType.CUDA
+                event.device_type().name == "CUDA"
                 and event.device_index() == self.torch.index
                 and not event.is_user_annotation()
             ):

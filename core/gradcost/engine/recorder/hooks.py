@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -36,7 +37,9 @@ class Hooks:
         self._marks = marks
         self._sources = sources
         self._owners = owners
-        self._lines = Lines(marks, sources, lambda: marks.claim(owners.claims(device, True)))
+        # The block may drop its gradients before it ends, so they are claimed as they appear.
+        gradients = partial(owners.claims, device, gradients_only=True)
+        self._lines = Lines(marks, sources, after_backward=partial(marks.claim, gradients))
         self._open: list[_Open] = []
 
     @contextmanager
@@ -59,9 +62,10 @@ class Hooks:
         if not private.profiler_is_on():
             self.saw_other_thread = True
             return
+        around = self._open[-1].mark if self._open else None
         mark = Mark(
             "module",
-            self._sources.of(sys._getframe(1)),
+            around.source if around and around.sealed else self._sources.of(sys._getframe(1)),
             name=type(module).__name__,
             module=self._path(module),
             sealed=_is_sealed(module),
@@ -73,16 +77,15 @@ class Hooks:
     def _leave(self, module: nn.Module, *_: Any) -> None:
         if is_compiling() or not private.profiler_is_on():
             return
-        if any(entry.module is module for entry in reversed(self._open)):
-            while self._close() is not module:
-                pass
+        # Under torch.compile, one hook of a pair can run without the other.
+        if self._open and self._open[-1].module is module:
+            self._close()
 
-    def _close(self) -> nn.Module:
-        module, mark, span, switched = self._open.pop()
+    def _close(self) -> None:
+        _, mark, span, switched = self._open.pop()
         span.__exit__(None, None, None)
         if switched:
             self._lines.switch(mark.sealed)
-        return module
 
     def _close_all(self) -> None:
         # torch runs no hook after a KeyboardInterrupt.

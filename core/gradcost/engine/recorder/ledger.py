@@ -53,8 +53,11 @@ class Ledger:
 
     def settle(self, claims: Mapping[int, Claim], storage_bytes: Mapping[int, int]) -> None:
         """Between steps: what no owner claims is `other`, and unreported storages are adopted."""
-        for block in self.live.values():
-            block.category, block.call, block.op = "other", None, None
+        # New blocks, because the last recording's figures still refer to the old ones.
+        self.live = {
+            address: Block(block.bytes, "other", block.module, block.source, block.function)
+            for address, block in self.live.items()
+        }
         self.assign(claims)
         sizes = {**storage_bytes, **{address: claim.bytes for address, claim in claims.items()}}
         sizes |= {address: block.bytes for address, block in self.live.items()}

@@ -26,6 +26,7 @@ _UNMARKED = frozenset(
     [
         *private.SPAN_OPS,
         *(getattr(torch.Tensor, name).__get__ for name in _PROPERTIES.split()),
+        torch.Tensor.grad.__set__,  # type: ignore[union-attr]
         *(getattr(torch.Tensor, name) for name in _METHODS.split()),
     ]
 )

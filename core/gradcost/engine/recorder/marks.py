@@ -3,6 +3,7 @@
 An event holds nothing but a name, so each mark gets a numbered name and is looked up afterwards.
 """
 
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from gradcost.engine.recorder import private
@@ -33,10 +34,12 @@ class Marks:
             name = self._names[mark] = self._name(mark)
         return private.Span(name)
 
-    def claim(self, claims: dict[int, Claim]) -> None:
+    def claim(self, find: Callable[[], dict[int, Claim]]) -> None:
         """Note who owns which address at this moment. A later block may reuse the address."""
+        claims: dict[int, Claim] = {}
+        # Inside the span, whose content is not read: a sparse tensor runs ops to show its parts.
         with private.Span(self._name(claims)):
-            pass
+            claims.update(find())
 
     def _name(self, meaning: Mark | dict[int, Claim]) -> str:
         name = f"gradcost#{len(self.by_name)}"

@@ -32,6 +32,8 @@ SPAN_OPS = (
     torch.ops.profiler._record_function_exit._RecordFunction,
 )
 
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
 
 def event_tree(profiler: profile) -> list[Event]:
     return list(profiler.kineto_results.experimental_event_tree())  # type: ignore[union-attr]
@@ -45,6 +47,15 @@ def flat_events(profiler: profile) -> list[Any]:
 def is_op(event: Event) -> bool:
     """False for kernels, driver calls and notices of running out of memory."""
     return bool(event.tag == _EventType.TorchOp)
+
+
+def on_host(events: list[Event]) -> Iterator[Event]:
+    """Ops and allocations only. A device mirrors spans under the same name as on the host."""
+    for event in events:
+        if event.name == ALLOCATION or is_op(event):
+            yield event
+        else:
+            yield from on_host(event.children)
 
 
 def is_users_span(event: Event) -> bool:
@@ -66,6 +77,8 @@ def own_tensors(module: torch.nn.Module) -> tuple[Any, Any]:
 
 def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The ordinary tensors that hold a sparse tensor's data, or a wrapper subclass's."""
+    if type(tensor) in _PLAIN and tensor.layout is torch.strided:
+        return [tensor]
     if hasattr(tensor, "__tensor_flatten__"):
         inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         return [part for t in inner if isinstance(t, torch.Tensor) for part in dense_parts(t)]

@@ -152,12 +152,12 @@ class Recording:
         device.synchronize()
         counters = device.counters()
         ledger = self._ledger or Ledger()
-        changes = Changes(device.torch, ledger, counters and counters.reserved_bytes)
+        changes = Changes(device.torch, ledger, counters.reserved_bytes if counters else None)
         hooks = Hooks(marks, self._sources, self._owners, device.torch)
         with _profiling(device) as profiler, private.Span(_ROOT):
             with hooks.installed() if self._hooked else ExitStack():
                 yield
-            marks.claim(self._owners.claims(device.torch))
+            marks.claim(lambda: self._owners.claims(device.torch))
         self._analysis = analyse(profiler, _ROOT, device, marks, changes, hooks.saw_other_thread)
 
 

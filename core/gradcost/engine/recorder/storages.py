@@ -7,6 +7,8 @@ import torch
 
 from gradcost.engine.recorder import private
 
+_META = torch.device("meta")
+
 
 class Storage(NamedTuple):
     device: torch.device
@@ -19,9 +21,10 @@ def storages_of(tensor: torch.Tensor) -> Iterator[Storage]:
     for part in private.dense_parts(tensor):
         try:
             storage = part.untyped_storage()
-            if storage.device.type == "meta" or not storage.nbytes():
+            device, size = storage.device, storage.nbytes()
+            if device == _META or not size:
                 continue
             address = storage.data_ptr()
         except (RuntimeError, ValueError):  # Lazy parameters and functorch's wrappers own none.
             continue
-        yield Storage(storage.device, address, storage.nbytes(), part.element_size())
+        yield Storage(device, address, size, part.element_size())

@@ -15,11 +15,14 @@ from gradcost.profile import Kind, Phase
 
 Visit = Callable[[Event, Call | None, Place], None]
 
-# Inside another op these only make a view or an empty result, and count as part of that op.
-_PLUMBING = frozenset(
-    f"aten::{name}"
-    for name in ["_reshape_alias", "_unsafe_view", "alias", "as_strided", "as_strided_", "detach", "empty", "empty_like", "empty_strided", "expand", "lift_fresh", "narrow", "new_empty", "new_empty_strided", "permute", "resize_", "resolve_conj", "resolve_neg", "result_type", "select", "slice", "squeeze", "t", "transpose", "unsqueeze", "view"]
-) | {"detach"}
+# These only make a view or an empty result. Inside an op or a node, they count as part of it.
+_PLUMBING_OPS = (
+    "_reshape_alias _unsafe_view alias as_strided as_strided_ detach empty empty_like "
+    "empty_strided expand lift_fresh narrow new_empty new_empty_strided permute resize_ "
+    "resolve_conj resolve_neg result_type select slice squeeze t transpose unsqueeze view"
+)
+_PLUMBING = {"detach", *(f"aten::{name}" for name in _PLUMBING_OPS.split())}
+_FOLDING = ("op", "autograd")
 _ACCUMULATE = "torch::autograd::AccumulateGrad"
 
 
@@ -41,28 +44,48 @@ class Walk:
         self._foreign: deque[Event] = deque()
         self._last_node: Call | None = None
         self._start_ns = self._thread = 0
+        self._inside: Visit = self._inside_one_thread
 
     def run(self, root: Event, foreign: list[Event]) -> None:
         """`foreign` are the roots of autograd's own threads, which work while this one waits."""
         self._start_ns, self._thread = root.start_time_ns, root.start_tid
         self._foreign.extend(sorted(foreign, key=lambda event: event.start_time_ns))
+        if foreign or self._kernel_ns is not None:
+            self._inside = self._inside_with_device
         self._inside(root, None, Place(None, None, "forward"))
+        # Bound methods make cycles, which would keep every call alive until the next collection.
+        self._visits.clear()
+        del self._inside
 
-    def _inside(self, parent: Event, call: Call | None, place: Place) -> None:
-        visits = self._visits
+    def _inside_one_thread(self, parent: Event, call: Call | None, place: Place) -> None:
         for event in parent.children:
-            if self._foreign:
-                self._catch_up(event.start_time_ns, call, place)
-            (visits.get(event.name) or self._learn(event))(event, call, place)
-        if self._foreign:
-            self._catch_up(parent.end_time_ns, call, place)
+            name = event.name
+            if name in _PLUMBING and call is not None and call.kind in _FOLDING:
+                self._inside_one_thread(event, call, place)
+            else:
+                (self._visits.get(name) or self._learn(event))(event, call, place)
+
+    def _inside_with_device(self, parent: Event, call: Call | None, place: Place) -> None:
+        """The same, with kernels to add up, and other threads' events to merge in by time."""
+        if call is not None and self._kernel_ns and parent.correlation_id:
+            call.self_seconds += self._kernel_ns.pop(parent.correlation_id, 0) / 1e9
+        for event in private.on_host(parent.children):
+            self._catch_up(event.start_time_ns, call, place)
+            self._visit(event, call, place)
+        self._catch_up(parent.end_time_ns, call, place)
 
     def _catch_up(self, until_ns: int, call: Call | None, place: Place) -> None:
         while self._foreign and self._foreign[0].start_time_ns < until_ns:
             event = self._foreign.popleft()
             waiting, self._thread = self._thread, event.start_tid
-            (self._visits.get(event.name) or self._learn(event))(event, call, place)
+            self._visit(event, call, place)
             self._thread = waiting
+
+    def _visit(self, event: Event, call: Call | None, place: Place) -> None:
+        if event.name in _PLUMBING and call is not None and call.kind in _FOLDING:
+            self._inside(event, call, place)
+        else:
+            (self._visits.get(event.name) or self._learn(event))(event, call, place)
 
     def _learn(self, event: Event) -> Visit:
         """Decide once how events of this name are visited."""
@@ -81,7 +104,7 @@ class Walk:
             phase: Phase | None = "optimizer" if name.startswith(private.OPTIMIZER_PREFIX) else None
             visit = partial(self._span, Mark("scope", None, phase, printable(name)))
         else:
-            visit = partial(self._plumbing if name in _PLUMBING else self._op, name)
+            visit = partial(self._op, name)
         self._visits[name] = visit
         return visit
 
@@ -90,31 +113,19 @@ class Walk:
         start, end = event.start_time_ns - self._start_ns, event.end_time_ns - self._start_ns
         call = Call(kind, name, at.module, at.source, at.phase, depth, parent, start, end)
         self.calls.append(call)
-        if self._kernel_ns:
-            self._add_kernels(event, call)
         return call
 
-    def _add_kernels(self, event: Event, call: Call | None) -> None:
-        if self._kernel_ns and call and event.correlation_id:
-            call.self_seconds += self._kernel_ns.pop(event.correlation_id, 0) / 1e9
-
-    def _fold(self, event: Event, call: Call | None, place: Place) -> None:
-        """Count an event as part of the call around it."""
-        if self._kernel_ns:
-            self._add_kernels(event, call)
-        self._inside(event, call, place)
-
     def _allocation(self, event: Event, call: Call | None, place: Place) -> None:
-        fields = event.extra_fields
-        if not self._changes.concerns_device(fields):
-            return
-        time_ns = event.start_time_ns - self._start_ns
-        if fields.alloc_size < 0:
-            self._changes.free(fields, time_ns, place)
+        fields, changes = event.extra_fields, self._changes
+        size, time_ns = fields.alloc_size, event.start_time_ns - self._start_ns
+        if fields.device != changes.device:
+            changes.other_devices.add(fields.device)
+        elif size < 0:
+            changes.free(fields.ptr, time_ns, place)
         else:
             # Outside any op, as for the tensor that holds the 2 of `x * 2`.
             call = call or self._open("op", "[allocation]", event, None, place)
-            self._changes.allocate(fields, time_ns, call, place)
+            changes.allocate(fields, size, time_ns, call, place)
 
     def _line(self, mark: Mark, event: Event, call: Call | None, place: Place) -> None:
         module, phase = place.module, mark.phase or place.phase
@@ -122,8 +133,8 @@ class Walk:
             self._origins.add_line(module, mark.source)
         elif phase == "recompute" and place.phase != phase:
             module = self._origins.module_of_line(module, mark.source)
-        op = (place.op or event) if mark.kind == "line" else None
-        self._fold(event, call, Place(module, mark.source, phase, op))
+        op = (place.op or object()) if mark.kind == "line" else None
+        self._inside(event, call, Place(module, mark.source, phase, op))
 
     def _span(self, mark: Mark, event: Event, parent: Call | None, place: Place) -> None:
         is_module = mark.kind == "module"
@@ -142,7 +153,8 @@ class Walk:
         else:
             thread = self._forward_threads.get(event.correlation_id, self._thread)
             origin = self._origins.of(thread, event.extra_fields.sequence_number)
-        at = Place(origin and origin.module, origin and origin.source, "backward")
+        module, source = (origin.module, origin.source) if origin else (None, None)
+        at = Place(module, source, "backward")
         call = self._open("autograd", name.removeprefix("torch::autograd::"), event, parent, at)
         self._visits[name] = self._node_body
         self._inside(event, call, at)
@@ -151,22 +163,20 @@ class Walk:
     def _node_body(self, event: Event, call: Call | None, place: Place) -> None:
         """torch wraps a node twice, in two events of nearly the same name."""
         if call is not None and call.kind == "autograd":
-            self._fold(event, call, place)
+            self._inside(event, call, place)
         else:
             self._op(event.name, event, call, place)
-
-    def _plumbing(self, name: str, event: Event, parent: Call | None, place: Place) -> None:
-        if parent is not None and parent.kind == "op" and parent.source == place.source:
-            self._fold(event, parent, place)
-        else:
-            self._op(name, event, parent, place)
 
     def _op(self, name: str, event: Event, parent: Call | None, place: Place) -> None:
         call = self._open("op", name, event, parent, place)
         first_child = len(self.calls)
         if parent is None or parent.kind != "op" or parent.source != place.source:
             self._origins.add(self._thread, event.extra_fields.sequence_number, call)
-        self._inside(event, call, place if place.op else Place(*place[:3], event))
+        self._inside(
+            event,
+            call,
+            place if place.op else Place(place.module, place.source, place.phase, object()),
+        )
         if call.source is None and first_child < len(self.calls):
             # `Function.apply` passes no mode, so a custom function takes its first line.
             call.source = self.calls[first_child].source
