@@ -30,12 +30,10 @@ def parse_size(size: str | float) -> int:
 def format_bytes(count: int) -> str:
     if abs(count) < 1000:
         return f"{count} B"
-    value = float(count)
-    for unit in ("kB", "MB", "GB", "TB"):  # noqa: B007
-        value /= 1000
-        if abs(value) < 999.95:
-            break
-    return f"{value:,.1f} {unit}"
+    for unit, size in (("kB", 10**3), ("MB", 10**6)):
+        if abs(count) < 999.95 * size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count / 10**9:,.2f} GB"
 
 
 def format_seconds(seconds: float) -> str:

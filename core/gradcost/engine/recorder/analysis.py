@@ -1,6 +1,7 @@
 """From a stopped profiler to the figures of a recording."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from torch.autograd.profiler import profile
 
@@ -49,7 +50,7 @@ def analyse(
     foreign = list(private.on_host([event for event in roots if event is not root]))
     kernel_ns = device.kernel_ns(profiler)
     notes = [_THREADS] if saw_other_thread else []
-    walk = Walk(marks, changes, kernel_ns, _forward_threads(profiler) if foreign else {})
+    walk = Walk(marks, changes, kernel_ns, partial(_forward_threads, profiler))
     no_kernels = kernel_ns is not None and not kernel_ns
     walk.run(root, foreign)
     if no_kernels and changes.log:

@@ -7,7 +7,6 @@ from pydantic import TypeAdapter
 
 from gradcost.profile import Function, Kind, Phase
 
-
 _FIGURES = [name for name in Function.model_fields if name.endswith(("seconds", "bytes"))]
 _FUNCTIONS = TypeAdapter(list[Function])
 

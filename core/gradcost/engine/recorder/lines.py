@@ -66,7 +66,7 @@ class Lines(TorchFunctionMode):
         if func in _BACKWARD:
             return self._backward(source, func, types, args, kwargs)
         # A backward pass turns gradients off. What turns them on again is redoing a forward.
-        again = self._passes and not self._passes[-1] and torch.is_grad_enabled()
+        again = self._passes[-1:] == [False] and torch.is_grad_enabled() and private.in_node()
         with self._marks.span(Mark("line", source, "recompute" if again else None)):
             return func(*args, **kwargs)
 

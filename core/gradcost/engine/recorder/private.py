@@ -62,6 +62,11 @@ def is_users_span(event: Event) -> bool:
     return bool(event.extra_fields.scope == RecordScope.USER_SCOPE)
 
 
+def in_node() -> bool:
+    """Whether this thread is running a backward node."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def is_compiled(module: torch.nn.Module) -> bool:
     return type(module).__name__ == "OptimizedModule" or module._compiled_call_impl is not None
 

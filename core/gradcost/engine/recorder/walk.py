@@ -2,7 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 from gradcost.engine.recorder import private
 from gradcost.engine.recorder.calls import Call
@@ -32,23 +32,24 @@ class Walk:
         marks: Marks,
         changes: Changes,
         kernel_ns: Counter[int] | None,
-        forward_threads: dict[int, int],
+        forward_threads: Callable[[], dict[int, int]],
     ) -> None:
         self.calls: list[Call] = []
         self._marks = marks
         self._changes = changes
         self._kernel_ns = kernel_ns
-        self._forward_threads = forward_threads
+        self._forward_threads = cache(forward_threads)
         self._origins = Origins()
         self._visits: dict[str, Visit] = {private.ALLOCATION: self._allocation}
         self._foreign: deque[Event] = deque()
         self._last_node: Call | None = None
-        self._start_ns = self._thread = 0
+        self._start_ns = self._home_thread = self._thread = 0
         self._inside: Visit = self._inside_one_thread
 
     def run(self, root: Event, foreign: list[Event]) -> None:
-        """`foreign` are the roots of autograd's own threads, which work while this one waits."""
-        self._start_ns, self._thread = root.start_time_ns, root.start_tid
+        """`foreign` is the work of autograd's own threads that torch did not place under `root`."""
+        self._start_ns = root.start_time_ns
+        self._home_thread = self._thread = root.start_tid
         self._foreign.extend(sorted(foreign, key=lambda event: event.start_time_ns))
         if foreign or self._kernel_ns is not None:
             self._inside = self._inside_with_device
@@ -76,10 +77,7 @@ class Walk:
 
     def _catch_up(self, until_ns: int, call: Call | None, place: Place) -> None:
         while self._foreign and self._foreign[0].start_time_ns < until_ns:
-            event = self._foreign.popleft()
-            waiting, self._thread = self._thread, event.start_tid
-            self._visit(event, call, place)
-            self._thread = waiting
+            self._visit(self._foreign.popleft(), call, place)
 
     def _visit(self, event: Event, call: Call | None, place: Place) -> None:
         if event.name in _PLUMBING and call is not None and call.kind in _FOLDING:
@@ -147,18 +145,21 @@ class Walk:
         self._inside(event, call, at if mark.sealed else Place(module, None, phase))
 
     def _node(self, name: str, event: Event, parent: Call | None, place: Place) -> None:
+        waiting, self._thread = self._thread, event.start_tid
         if name == _ACCUMULATE:
             # It has no forward op, and runs straight after the node that finished its gradient.
             origin = self._last_node
         else:
-            thread = self._forward_threads.get(event.correlation_id, self._thread)
+            thread = self._thread
+            if thread != self._home_thread:
+                thread = self._forward_threads().get(event.correlation_id, thread)
             origin = self._origins.of(thread, event.extra_fields.sequence_number)
         module, source = (origin.module, origin.source) if origin else (None, None)
         at = Place(module, source, "backward")
         call = self._open("autograd", name.removeprefix("torch::autograd::"), event, parent, at)
         self._visits[name] = self._node_body
         self._inside(event, call, at)
-        self._last_node = call
+        self._last_node, self._thread = call, waiting
 
     def _node_body(self, event: Event, call: Call | None, place: Place) -> None:
         """torch wraps a node twice, in two events of nearly the same name."""

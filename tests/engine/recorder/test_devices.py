@@ -1,0 +1,44 @@
+"""What an asynchronous device needs of the analysis, on real CPU events with made-up kernels."""
+
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+
+from gradcost.engine.recorder import Recording, private
+from gradcost.engine.recorder.devices import Cpu
+from gradcost.engine.recorder.owners import Owners
+
+
+class Asynchronous(Cpu):
+    """Each `mm` launches a kernel of 3 ms, and each `as_strided`, which has no row, one of 1 µs."""
+
+    def kernel_ns(self, profiler):
+        costs = {"aten::mm": 3_000_000, "aten::as_strided": 1000}
+        events = private.flat_events(profiler)
+        self.launched = {e.correlation_id(): costs[e.name()] for e in events if e.name() in costs}
+        return Counter(self.launched)
+
+
+def record(device):
+    model = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Tanh())
+    with Recording(Owners(model), device) as r:
+        model(torch.ones(2, 4)).sum().backward()
+    return r
+
+
+def test_a_functions_time_is_the_time_of_its_kernels():
+    device = Asynchronous()
+    r = record(device)
+    seconds = {function.name: function.seconds for function in r.functions}
+    assert seconds["Linear"] == pytest.approx(0.003001)
+    assert seconds["Tanh"] == 0
+    assert r.total_seconds == pytest.approx(sum(device.launched.values()) / 1e9)
+
+
+def test_the_tree_and_its_bytes_are_the_same_on_either_path():
+    def without_time(r):
+        return [f.model_dump(exclude={"seconds", "self_seconds"}) for f in r.functions]
+
+    assert without_time(record(Asynchronous())) == without_time(record(Cpu()))

@@ -1,0 +1,46 @@
+import pytest
+import torch
+from torch import nn
+
+import gradcost
+from gradcost.report.text import profile_text
+from gradcost.report.totals import by_line, by_module
+
+
+def test_the_totals_by_module_lose_nothing(mlp_profile):
+    totals = by_module(mlp_profile.functions, mlp_profile.memory.at_peak_sites)
+    assert {title: total.count for title, total in totals.items()} == {
+        "(outside the model)": 1,
+        "(Sequential)": 1,
+        "* (Linear)": 2,
+        "1 (Tanh)": 1,
+    }
+    assert sum(total.at_peak_bytes for total in totals.values()) == mlp_profile.memory.peak_bytes
+    seconds = sum(f.seconds for f in mlp_profile.functions if f.depth == 0)
+    assert sum(total.seconds for total in totals.values()) == pytest.approx(seconds)
+
+
+def test_an_op_inside_another_counts_to_the_outer_one(mlp_profile):
+    totals = by_line(mlp_profile.functions)
+    assert totals["aten::linear", "forward", "0"].used_bytes == 8 * 30 * 4
+    assert not [line for line in totals if line.name == "aten::addmm"]
+
+
+def test_the_report_is_short_and_leads_with_the_peak(mlp_profile):
+    lines = profile_text(mlp_profile).splitlines()
+    assert lines[2].startswith(
+        f"Peak  {mlp_profile.memory.peak_bytes / 1000:.1f} kB in the optimizer"
+    )
+    assert len(lines) < 40
+
+
+def test_a_users_name_cannot_steer_the_terminal():
+    with gradcost.record(nn.Identity()) as r, gradcost.scope("\x1b[2Jwiped\n"):
+        torch.ones(1)
+    assert "?[2Jwiped?" in str(r)
+
+
+def test_an_empty_recording_prints():
+    with gradcost.record() as r:
+        pass
+    assert str(r) == "Step peak 0 B; 0 B allocated in 0.000 ms"

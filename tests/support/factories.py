@@ -1,0 +1,179 @@
+"""Python models that behave, and misbehave, in known ways."""
+
+import ctypes
+import mmap
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+
+
+class Acting(nn.Module):
+    """A linear layer that calls `act(self, hidden)` in each forward pass."""
+
+    def __init__(self, act):
+        super().__init__()
+        self.linear = nn.Linear(8, 8)
+        self.act, self.kept, self.steps = act, [], 0
+
+    def forward(self, x):
+        hidden = self.linear(x)
+        self.steps += 1
+        self.act(self, hidden)
+        return hidden.sum()
+
+
+def acting(act):
+    return {"model": Acting(act), "inputs": torch.randn(4, 8)}
+
+
+def plain():
+    return acting(lambda *_: None)
+
+
+def leaks_a_number():
+    return acting(lambda model, hidden: model.kept.append(hidden.detach().sum()))
+
+
+def leaks_a_graph():
+    return acting(lambda model, hidden: model.kept.append(hidden.exp().mean()))
+
+
+def leaks_by_concatenating():
+    def act(model, _):
+        model.kept = [torch.cat([*model.kept, torch.ones(3)])]
+
+    return acting(act)
+
+
+def leaks_numpy():
+    import numpy
+
+    return acting(lambda model, _: model.kept.append(torch.from_numpy(numpy.ones(10))))
+
+
+def fills_a_cache(until):
+    def act(model, _):
+        if model.steps <= until:
+            model.kept.append(torch.ones(100))
+
+    return acting(act)
+
+
+def replaces_a_cache():
+    def act(model, _):
+        model.kept = [torch.ones(100)]
+
+    return acting(act)
+
+
+def makes_cycles():
+    def act(*_):
+        cycle = [torch.ones(1000)]
+        cycle.append(cycle)
+
+    return acting(act)
+
+
+def grows_each_step():
+    return acting(lambda model, _: torch.ones(1000 * model.steps))
+
+
+def numpy_inputs():
+    import numpy
+
+    table = numpy.ones((8, 8), dtype="float32")
+    workload = plain()
+    workload["model"].kept = [torch.from_numpy(table), torch.from_numpy(table[4:])]
+    return workload | {"inputs": torch.from_numpy(numpy.ones((4, 8), dtype="float32"))}
+
+
+def ignored_labels(batch_size, weighted=False):
+    model = nn.Linear(6, 3)
+    target = torch.arange(batch_size) % 3
+    target[:2] = -100
+    loss = nn.CrossEntropyLoss(weight=torch.tensor([1.0, 2.0, 5.0]) if weighted else None)
+    return {"model": model, "inputs": torch.randn(batch_size, 6), "target": target, "loss": loss}
+
+
+def padded_gpt2(batch_size):
+    from gradcost.engine.models.zoo.gpt import gpt2
+
+    workload = gpt2(batch_size, layers=1, width=8, seq_len=6, vocab=11, dropout=0.0)
+    labels = workload["inputs"]["labels"] = workload["inputs"]["labels"].clone()
+    labels[0, 2:] = -100
+    return workload
+
+
+def returns(what):
+    return {
+        "module": nn.Linear(1, 1),
+        "no inputs": {"model": nn.Linear(1, 1)},
+        "misspelt": plain() | {"targets": None},
+        "no loss": {"model": nn.Linear(2, 2), "inputs": torch.ones(3, 2)},
+        "frozen": plain() | {"model": plain()["model"].requires_grad_(False)},
+        "eval": plain() | {"model": plain()["model"].eval()},
+    }[what]
+
+
+def profiles_itself():
+    def act(*_):
+        with torch.profiler.profile():
+            pass
+
+    return acting(act)
+
+
+def raises():
+    def act(*_):
+        raise ValueError("the user's own fault \x00\ud800")
+
+    return acting(act)
+
+
+def exits():
+    sys.exit(3)
+
+
+def segfaults():
+    return acting(lambda *_: ctypes.string_at(0))
+
+
+def allocates(gigabytes):
+    return acting(lambda *_: torch.empty(gigabytes * 10**9, dtype=torch.uint8))
+
+
+def fills_shared_memory():
+    """Shared mappings escape the engine's own cap."""
+    maps = []
+    for _ in range(15):
+        maps.append(mmap.mmap(-1, 10**8))
+        maps[-1][:: mmap.PAGESIZE] = b"x" * len(range(0, 10**8, mmap.PAGESIZE))
+    time.sleep(60)
+
+
+def prints(times=1):
+    print("first words \x00")
+    print("filler\n" * times, "last words", file=sys.stderr)
+    return plain()
+
+
+def prints_environment():
+    print(dict(os.environ))
+    return plain()
+
+
+def waits(folder):
+    """Notes its own and a child's process id, and goes on once the file `go` exists."""
+    child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(120)"])
+    print("waiting for go")
+    with Path(folder, "pids").open("a") as pids:
+        print(os.getpid(), child.pid, file=pids)
+    deadline = time.monotonic() + 120
+    while not Path(folder, "go").exists() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return plain()

@@ -1,0 +1,66 @@
+"""A database and a key prefix of a test's own, on servers that are shared."""
+
+import os
+import secrets
+from contextlib import contextmanager
+
+import pytest
+import redis
+import sqlalchemy as sa
+
+POSTGRES_URL = os.environ.get(
+    "GRADCOST_TEST_POSTGRES_URL", "postgresql://postgres@127.0.0.1:5432/postgres"
+)
+REDIS_URL = os.environ.get("GRADCOST_TEST_REDIS_URL", "redis://127.0.0.1:6379/0")
+
+
+def _missing(server, variable, error):
+    reason = f"no {server} server ({type(error).__name__}): start one, or set {variable}"
+    (pytest.fail if os.environ.get("GRADCOST_TEST_REQUIRE_SERVERS") else pytest.skip)(reason)
+
+
+@contextmanager
+def postgres_database():
+    url = sa.make_url(POSTGRES_URL).set(drivername="postgresql+psycopg")
+    engine = sa.create_engine(url, isolation_level="AUTOCOMMIT", poolclass=sa.NullPool)
+    name = f"gradcost_test_{secrets.token_hex(6)}"
+    try:
+        admin = engine.connect()
+    except sa.exc.OperationalError as error:
+        _missing("Postgres", "GRADCOST_TEST_POSTGRES_URL", error)
+    with admin:
+        admin.exec_driver_sql(f"CREATE DATABASE {name} ENCODING 'UTF8' TEMPLATE template0")
+        try:
+            yield url.set(drivername="postgresql", database=name).render_as_string(False)
+        finally:
+            admin.exec_driver_sql(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+@contextmanager
+def redis_prefix():
+    prefix = f"gradcost-test-{secrets.token_hex(6)}:"
+    with redis.Redis.from_url(REDIS_URL) as client:
+        try:
+            client.ping()
+        except redis.ConnectionError as error:
+            _missing("Redis", "GRADCOST_TEST_REDIS_URL", error)
+        try:
+            yield prefix
+        finally:
+            for key in client.scan_iter(f"{prefix}*"):
+                client.delete(key)
+
+
+@contextmanager
+def deployment(pair, folder):
+    """The environment of a service on `sqlite` with the embedded broker, or on `postgres`."""
+    environment = {"GRADCOST_DATA": str(folder)}
+    if pair == "sqlite":
+        yield environment
+        return
+    with postgres_database() as url, redis_prefix() as prefix:
+        yield environment | {
+            "GRADCOST_DATABASE_URL": url,
+            "GRADCOST_BROKER_URL": REDIS_URL,
+            "GRADCOST_BROKER_PREFIX": prefix,
+        }

@@ -1,0 +1,118 @@
+"""Real workers that are killed, frozen, drained and cut off from their broker."""
+
+import signal
+import socket
+
+import pytest
+import redis
+
+from gradcost import Client, JobFailedError
+from gradcost.spec import parse_spec
+from gradcost.store import jobs, results, workers
+from gradcost_worker.slot import wanted_devices
+from tests.support.processes import Running, eventually, is_gone, waiting_pids
+from tests.support.servers import REDIS_URL
+from tests.support.specs import MLP, factory
+
+
+def worker(environment, *flags, lease=3):
+    environment = environment | {"GRADCOST_LEASE_SECONDS": str(lease)}
+    return Running("worker", "--device", "cpu", *flags, environment=environment)
+
+
+def submit(database, model):
+    return jobs.submit(database, parse_spec({"model": model, "steps": 1})).id
+
+
+def ended(database, job_id):
+    return eventually(lambda: (job := jobs.get(database, job_id)).finished and job)
+
+
+def test_a_killed_workers_job_is_run_by_another(environment, database, tmp_path):
+    job_id = submit(database, factory("waits", folder=str(tmp_path)))
+    with worker(environment, "--allow-code") as first:
+        processes = waiting_pids(tmp_path) + first.descendants()
+        first.stop(signal.SIGKILL)
+    assert eventually(lambda: all(map(is_gone, processes)))
+    (tmp_path / "go").touch()
+    with worker(environment, "--allow-code"):
+        job = ended(database, job_id)
+    assert (job.status, job.attempt) == ("succeeded", 2)
+
+
+def test_a_frozen_worker_loses_its_job_and_its_late_result_is_dropped(
+    environment, database, tmp_path
+):
+    job_id = submit(database, factory("waits", folder=str(tmp_path)))
+    with worker(environment, "--allow-code") as frozen:
+        waiting_pids(tmp_path)
+        freeze_outside_a_transaction(frozen, database)
+        (tmp_path / "go").touch()
+        with worker(environment, "--allow-code"):
+            job, profile = ended(database, job_id), results.profile(database, job_id)
+        frozen.process.send_signal(signal.SIGCONT)
+        frozen.expect("attempt=1 stopped")
+        assert ended(database, submit(database, MLP)).status == "succeeded"
+    assert (job.status, job.attempt) == ("succeeded", 2)
+    assert (jobs.get(database, job_id), results.profile(database, job_id)) == (job, profile)
+
+
+def freeze_outside_a_transaction(running, database):
+    """A process that is frozen while it holds SQLite's one write lock stops every other writer."""
+    with database.transaction() as connection:
+        connection.exec_driver_sql("UPDATE jobs SET name = name")
+        running.process.send_signal(signal.SIGSTOP)
+
+
+def test_sigterm_finishes_the_running_job_and_takes_no_other(environment, database, tmp_path):
+    running = submit(database, factory("waits", folder=str(tmp_path)))
+    following = submit(database, MLP)
+    with worker(environment, "--allow-code", lease=30) as draining:
+        waiting_pids(tmp_path)
+        draining.process.send_signal(signal.SIGTERM)
+        eventually(lambda: not workers.alive(database))
+        (tmp_path / "go").touch()
+        assert draining.process.wait(60) == 0
+    assert [jobs.get(database, job).status for job in (running, following)] == [
+        "succeeded",
+        "queued",
+    ]
+    if prefix := environment.get("GRADCOST_BROKER_PREFIX"):
+        assert list(redis.Redis.from_url(REDIS_URL).scan_iter(f"{prefix}*")) == []
+
+
+def test_a_worker_without_allow_code_passes_over_python_jobs_and_has_a_time_limit(tmp_path):
+    environment = {"GRADCOST_DATA": str(tmp_path), "GRADCOST_TIME_LIMIT_SECONDS": "2"}
+    with (
+        Running("api", "--port", 0, environment=environment) as api,
+        worker(environment, lease=30),
+        Client(api.url) as client,
+    ):
+        code = client.submit({"model": factory("plain")})
+        slow = client.submit({"model": {"kind": "zoo", "name": "chain"}, "steps": 10_000})
+        with pytest.raises(JobFailedError, match="GRADCOST_TIME_LIMIT_SECONDS") as caught:
+            slow.wait(timeout=90)
+        assert (caught.value.kind, code.state().status) == ("timeout", "queued")
+
+
+def test_jobs_are_accepted_and_run_while_the_broker_is_down(tmp_path):
+    with socket.socket() as closed:
+        # Bound but not listening, so that connections are refused.
+        closed.bind(("127.0.0.1", 0))
+        broker_url = f"redis://127.0.0.1:{closed.getsockname()[1]}/0"
+        environment = {"GRADCOST_DATA": str(tmp_path), "GRADCOST_BROKER_URL": broker_url}
+        with (
+            Running("api", "--port", 0, environment=environment) as api,
+            worker(environment, lease=12) as alone,
+            Client(api.url) as client,
+        ):
+            alone.expect("ready")
+            assert client.submit({"model": MLP}).wait(timeout=90).functions
+            api.expect("The broker failed")
+            assert alone.stop() == 0
+
+
+def test_auto_goes_to_a_gpu_where_the_worker_has_one():
+    assert wanted_devices("cpu", ["cpu"]) == ["cpu", "auto"]
+    assert wanted_devices("cpu", ["cuda:0", "cpu"]) == ["cpu"]
+    assert wanted_devices("cuda:0", ["cuda:0", "cpu"]) == ["cuda", "auto"]
