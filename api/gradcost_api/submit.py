@@ -82,13 +82,18 @@ async def _body(request: Request) -> bytes:
 
 def _submit(context: Context, body: bytes, syntax: str, idempotency_key: str | None) -> Job:
     spec = load_spec(body, syntax)
-    alive = workers.alive(context.database)
-    code_can_run = context.expects_code_workers or any(worker.allow_code for worker in alive)
-    if spec.needs_code and not code_can_run:
+    if spec.needs_code and not _code_can_run(context):
         raise _CodeError(
             "A python model runs code on the worker, which this service does not allow. "
             "Start it with --allow-code, or measure here with gradcost run."
         )
     job = jobs.submit(context.database, spec, idempotency_key)
+    alive = workers.alive(context.database)
     context.broker.wake(w.id for w in alive if w.can_run(spec.device, spec.needs_code))
     return explained(job, alive)
+
+
+def _code_can_run(context: Context) -> bool:
+    return context.expects_code_workers or any(
+        w.allow_code for w in workers.alive(context.database)
+    )

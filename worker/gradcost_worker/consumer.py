@@ -11,7 +11,13 @@ def start_consumer(broker: Broker, worker_id: str, wake: Callable[[], None]) -> 
 
     The task only rings the slots, so the solo pool is enough and a long job blocks no message.
     """
-    broker.app.task(name=WAKE, shared=False)(lambda: wake())
+
+    def look_for_jobs() -> None:
+        wake()
+
+    broker.app.task(look_for_jobs, name=WAKE, shared=False)
+    # The pool looks its tasks up in the default app.
+    broker.app.set_default()
     controller = broker.app.WorkController(
         hostname=f"gradcost@{worker_id}",
         queues=[queue_name(worker_id)],

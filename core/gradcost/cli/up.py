@@ -6,12 +6,13 @@ import subprocess
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from gradcost.cli.parts import api_command, listen, settings_of, worker_command
 from gradcost.client import Client
 from gradcost.errors import ServiceError
+from gradcost.store import workers
 from gradcost.store.migrate import open_database
 
 _STOP_SECONDS = 20
@@ -30,14 +31,15 @@ def up(options: Namespace) -> int:
     listener = listen("127.0.0.1", options.port)
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     database = open_database(settings.database_url)
-    database.close()
+    others = workers.alive(database)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         # A hang-up that is ignored, as under nohup, stays so.
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
     api = api_command(listener) + ["--no-code-workers"] * (not options.allow_code)
     with suppress(KeyboardInterrupt), _running([api, worker_command(options)], listener) as parts:
-        if _answers(url, parts):
+        if _comes_up(url, parts, lambda: any(w not in others for w in workers.alive(database))):
+            database.close()
             where = database.url.database if database.is_sqlite else database.url
             print(_BANNER.format(url=url, database=where), flush=True)
         while all(part.poll() is None for part in parts):
@@ -75,11 +77,14 @@ def _running(
                 part.kill()
 
 
-def _answers(url: str, parts: list[subprocess.Popen[bytes]]) -> bool:
+def _comes_up(
+    url: str, parts: list[subprocess.Popen[bytes]], has_worker: Callable[[], bool]
+) -> bool:
     with Client(url) as client:
         while all(part.poll() is None for part in parts):
             with suppress(ServiceError):
                 client.request("GET", "/healthz", timeout=1)
-                return True
+                if has_worker():
+                    return True
             time.sleep(0.05)
     return False

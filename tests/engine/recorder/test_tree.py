@@ -216,7 +216,7 @@ def test_a_node_whose_forward_ran_before_the_recording_has_no_line():
 
 
 def test_backward_on_autograds_own_threads_is_merged_into_the_tree():
-    """Past 60 nested backward passes autograd moves to another thread, as it always does on CUDA."""
+    """Past 60 nested backward passes autograd changes thread, as it always does on CUDA."""
 
     weight = torch.ones(1, requires_grad=True)
 
