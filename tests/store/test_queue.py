@@ -55,6 +55,17 @@ def test_only_a_lapsed_lease_is_reaped(database):
     assert [jobs.get(database, job).status for job in (kept, lost)] == ["running", "queued"]
 
 
+@pytest.mark.parametrize("environment", ["postgres"], indirect=True)
+def test_a_row_that_a_frozen_worker_has_locked_does_not_stop_the_reaper(database):
+    locked, _ = submit(database), submit(database)
+    claim(database, LAPSED), claim(database, LAPSED)
+    with database.transaction() as frozen:
+        frozen.exec_driver_sql(f"UPDATE jobs SET progress = '' WHERE id = '{locked}'")
+        assert queue.reap(database) == 1
+        assert frozen.exec_driver_sql("SHOW idle_in_transaction_session_timeout").scalar() == "20s"
+    assert queue.reap(database) == 1
+
+
 def test_a_worker_that_lost_its_lease_can_change_nothing(database, mlp_profile):
     job_id = submit(database)
     stale = claim(database, LAPSED)

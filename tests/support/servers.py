@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import sys
 from contextlib import contextmanager
 
 import pytest
@@ -64,3 +65,9 @@ def deployment(pair, folder):
             "GRADCOST_BROKER_URL": REDIS_URL,
             "GRADCOST_BROKER_PREFIX": prefix,
         }
+
+
+if __name__ == "__main__":
+    # Exits with an error unless the named server can be used.
+    with {"postgres": postgres_database, "redis": redis_prefix}[sys.argv[1]]():
+        pass

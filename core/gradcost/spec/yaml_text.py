@@ -55,6 +55,9 @@ def load_yaml(text: str) -> object:
 
 
 def _syntax_fault(error: yaml.MarkedYAMLError, text: str) -> str:
+    # libyaml reads ahead of its events, and so can meet its own, larger limit first.
+    if "nesting depth" in str(error.problem):
+        return TOO_DEEP
     mark = error.problem_mark
     where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
     hint = " Indent with spaces, not tabs." if re.search(r"^ *\t", text, re.MULTILINE) else ""

@@ -26,6 +26,7 @@ class Database:
         else:
             arguments = {"connect_timeout": 10}
             self._engine = sa.create_engine(self.url, pool_pre_ping=True, connect_args=arguments)
+            sa.event.listen(self._engine, "connect", _configure_postgres)
 
     @contextmanager
     def transaction(self) -> Iterator[sa.Connection]:
@@ -72,3 +73,9 @@ def _make_folder(folder: Path) -> None:
 
 def _configure_sqlite(connection: Any, _: object) -> None:
     connection.execute("PRAGMA foreign_keys = ON")
+
+
+def _configure_postgres(connection: Any, _: object) -> None:
+    # A worker that freezes inside a transaction would otherwise keep its job's row locked for good.
+    connection.execute("SET idle_in_transaction_session_timeout = '20s'")
+    connection.commit()

@@ -96,11 +96,14 @@ def claim(
 
 def reap(database: Database) -> int:
     """Requeue the jobs whose lease has lapsed, or fail them at the cap. Returns the requeued."""
-    lapsed = (
-        jobs.update()
-        .where(jobs.c.status == "running", jobs.c.lease_ends < database.now())
-        .values(lost_leases=jobs.c.lost_leases + 1)
+    running = jobs.alias("running")
+    numbers = (
+        sa.select(running.c.number)
+        .where(running.c.status == "running", running.c.lease_ends < database.now())
+        .with_for_update(skip_locked=True)
     )
+    lapsed = jobs.update().where(jobs.c.number.in_(numbers))
+    lapsed = lapsed.values(lost_leases=jobs.c.lost_leases + 1)
     has_tries = jobs.c.lost_leases + 1 < MAX_LOST_LEASES
     with database.transaction() as connection:
         connection.execute(lapsed.where(~has_tries).values(ending("failed", _GIVEN_UP)))
