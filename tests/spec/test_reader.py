@@ -160,6 +160,9 @@ def test_aliases_cannot_nest_past_the_limit():
     [
         ("yaml", "", "empty"),
         ("yaml", "# only this", "empty"),
+        ("yaml", f"{ZOO}steps:\u00a01\nseed: 1", "Line 2 has a no-break space"),
+        ("json", "{\u201cmodel\u201d: 1}", "Line 1 has a curly quote"),
+        ("yaml", f"```yaml\n{ZOO}```", "Line 1 has a Markdown fence"),
         ("yaml", "- 1", "spec: should be a mapping"),
         ("yaml", "model:\n\tkind: zoo", "not tabs"),
         ("yaml", f"{ZOO}---\n{ZOO}", "2 documents"),

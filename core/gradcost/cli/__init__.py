@@ -1,5 +1,6 @@
 """The `gradcost` command. A subcommand's module is imported only when it runs."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -13,6 +14,9 @@ _BAD_INPUT = {"invalid_spec", "too_large", "invalid_setting", "missing_extra"}
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = make_parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # JSON is UTF-8 in any locale, and a name must not cost the user a finished report.
+        sys.stdout.reconfigure(encoding="utf-8")
     module, _, function = options.handler.partition(":")
     try:
         return int(getattr(import_module(f"gradcost.cli.{module}"), function)(options))

@@ -1,5 +1,6 @@
 """The short report that a terminal shows."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
@@ -11,7 +12,7 @@ K = TypeVar("K")
 
 _TOP = 8
 _BAR = 30
-_WIDEST = 48
+_WIDEST = 60
 
 
 def profile_text(profile: Profile) -> str:
@@ -51,7 +52,7 @@ def _headline(profile: Profile) -> str:
     ]
     spread = " to ".join(format_seconds(pick(time.samples_seconds)) for pick in (min, max))
     lines = [
-        f"{spec.name}: {', '.join(str(part) for part in setup if part)}",
+        f"{_inert(spec.name)}: {', '.join(str(part) for part in setup if part)}",
         "",
         f"Peak  {format_bytes(memory.peak_bytes)} in the {memory.peak_phase} phase: "
         f"{format_bytes(memory.resident_bytes)} resident + "
@@ -137,6 +138,9 @@ def _table(header: Sequence[str], alignment: str, rows: Sequence[Sequence[str]])
 
 
 def _cell(text: str) -> str:
-    # Names come from users' code, and must not steer the terminal.
-    text = "".join(character if character.isprintable() else "?" for character in text)
-    return text if len(text) <= _WIDEST else f"...{text[3 - _WIDEST :]}"
+    return _inert(text if len(text) <= _WIDEST else f"...{text[3 - _WIDEST :]}")
+
+
+def _inert(text: str) -> str:
+    """Names come from users' code and specs, and must not steer the terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", "?", text)

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from gradcost.errors import SpecError, SpecTooLargeError
@@ -13,6 +13,12 @@ from gradcost.spec.root import Spec, parse_spec
 from gradcost.spec.yaml_text import load_yaml
 
 _SUFFIXES = {".json": "json", ".yaml": "yaml", ".yml": "yaml", ".toml": "toml"}
+# What copying from a web page or a chat brings along, and a parser's message does not name.
+_PASTED = {
+    "\u00a0": "a no-break space. Retype it as an ordinary one.",
+    "[\u201c\u201d]": "a curly quote. Retype it as a straight one.",
+    "^```": "a Markdown fence. Remove it.",
+}
 _TOML_TABLE = re.compile(r"^\s*\[+\s*([\w.\"-]+)\s*\]+\s*(#.*)?$", re.MULTILINE)
 _TOML_KEY = re.compile(r"^[\w.\"-]+\s*=", re.MULTILINE)
 
@@ -33,7 +39,20 @@ def load_spec(content: bytes, syntax: str | None = None) -> Spec:
             "The spec is larger than the limit of 1 MiB. Build such a model with a python factory."
         )
     text = _decoded(content)
-    syntax = syntax or _guess_syntax(text)
+    try:
+        return parse_spec(_document(text, syntax or _guess_syntax(text)))
+    except SpecError as error:
+        raise SpecError("\n".join([str(error), *_pasting_faults(text)])) from None
+
+
+def _pasting_faults(text: str) -> Iterator[str]:
+    for pattern, fault in _PASTED.items():
+        if match := re.search(pattern, text, re.MULTILINE):
+            line = text.count("\n", 0, match.start()) + 1
+            yield f"Line {line} has {fault}"
+
+
+def _document(text: str, syntax: str) -> object:
     try:
         document = _LOADERS[syntax](text) if text.strip() else None
     except SpecError:
@@ -44,7 +63,7 @@ def load_spec(content: bytes, syntax: str | None = None) -> Spec:
         raise SpecError(f"The spec is not valid {syntax.upper()}: {error}.") from None
     if document is None:
         raise SpecError("The spec is empty. The least it needs is model: {kind: zoo, name: gpt}.")
-    return parse_spec(document)
+    return document
 
 
 def _decoded(content: bytes) -> str:
