@@ -100,7 +100,9 @@ def test_a_functions_time_is_its_kernels_time_and_not_its_launchs():
 def test_a_job_has_three_peaks_and_no_leak_from_workspaces():
     for precision in ("fp32", "bf16", "amp-bf16", "amp-fp16"):
         model = {"kind": "zoo", "name": "gpt"}
-        profile = profile_of(model, device="cuda", optimizer="adamw", precision=precision)
+        profile = profile_of(
+            model, device="cuda", optimizer="adamw", precision=precision, accumulate=2
+        )
         memory = profile.memory
         assert memory.requested_peak_bytes <= memory.peak_bytes <= memory.reserved_peak_bytes
         assert sum(memory.at_peak.values()) == memory.peak_bytes

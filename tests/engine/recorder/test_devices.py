@@ -5,10 +5,14 @@ from collections import Counter
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
+import gradcost
+from benchmarks import yardstick
 from gradcost.engine.recorder import Recording, private
 from gradcost.engine.recorder.devices import Cpu
 from gradcost.engine.recorder.owners import Owners
+from tests.support.versions import needs_redispatch
 
 
 class Asynchronous(Cpu):
@@ -42,3 +46,32 @@ def test_the_tree_and_its_bytes_are_the_same_on_either_path():
         return [f.model_dump(exclude={"seconds", "self_seconds"}) for f in r.functions]
 
     assert without_time(record(Asynchronous())) == without_time(record(Cpu()))
+
+
+def two_slices_on_another_thread(device):
+    """Past 60 nested backward passes autograd changes thread, as it always does on CUDA."""
+
+    def nest(x, depth):
+        if depth == 0:
+            return (x.repeat(50).exp() * 2).sum() * x
+        return checkpoint(nest, x, depth - 1, use_reentrant=True, preserve_rng_state=False)
+
+    def step():
+        for name, size in (("first", 100), ("second", 300)):
+            with gradcost.scope(name):
+                nest(torch.ones(size, requires_grad=True), 63).sum().backward()
+
+    expected = yardstick.step_peak_bytes(step)
+    with Recording(Owners(), device) as r:
+        step()
+    return r, expected
+
+
+@pytest.mark.parametrize("device", [Asynchronous, pytest.param(Cpu, marks=needs_redispatch)])
+def test_each_backward_pass_on_another_thread_is_booked_when_it_ran(device):
+    r, expected = two_slices_on_another_thread(device())
+    order = [call for call in r.calls if call.name in ("first", "second", "ExpBackward0")]
+    assert [call.name for call in order] == ["first", "ExpBackward0", "second", "ExpBackward0"]
+    assert [call.used_bytes for call in order[1::2]] == [4 * 50 * 100, 4 * 50 * 300]
+    assert all(call.source for call in order)
+    assert r.step_peak_bytes == expected

@@ -11,10 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gradcost
 from tests.support.measuring import line_of, short
-
-needs_redispatch = pytest.mark.skipif(
-    not hasattr(torch.overrides, "redispatch_function"), reason="this torch cannot redispatch"
-)
+from tests.support.versions import needs_redispatch
 
 
 def allocate(count):

@@ -5,10 +5,11 @@ from functools import partial
 
 from torch.autograd.profiler import profile
 
-from gradcost.engine.recorder import private
+from gradcost.engine.recorder import private, threads
 from gradcost.engine.recorder.calls import Call, include_children, merge_calls
 from gradcost.engine.recorder.changes import Changes
 from gradcost.engine.recorder.devices import Device
+from gradcost.engine.recorder.hooks import Hooks
 from gradcost.engine.recorder.ledger import bytes_by_origin, largest_sites
 from gradcost.engine.recorder.marks import Marks
 from gradcost.engine.recorder.peak import Peak
@@ -38,7 +39,7 @@ def analyse(
     device: Device,
     marks: Marks,
     changes: Changes,
-    saw_other_thread: bool,
+    hooks: Hooks,
 ) -> Analysis:
     roots = private.event_tree(profiler) if profiler.kineto_results else []
     root = next((event for event in roots if event.name == root_name), None)
@@ -47,12 +48,12 @@ def analyse(
             "The recorded code ran a profiler of its own, which discarded the recording. "
             "Turn torch.profiler off while gradcost measures."
         )
-    foreign = list(private.on_host([event for event in roots if event is not root]))
+    strays = list(private.on_host([event for event in roots if event is not root]))
     kernel_ns = device.kernel_ns(profiler)
-    notes = [_THREADS] if saw_other_thread else []
-    walk = Walk(marks, changes, kernel_ns, partial(_forward_threads, profiler))
+    notes = [_THREADS] if hooks.saw_python_thread else []
+    walk = Walk(marks, changes, kernel_ns, partial(threads.forward_threads, profiler))
     no_kernels = kernel_ns is not None and not kernel_ns
-    walk.run(root, foreign)
+    walk.run(root, strays, threaded=kernel_ns is not None or hooks.saw_autograd_thread)
     if no_kernels and changes.log:
         notes.append("The profiler saw no kernel run, so all functions' times read zero.")
     peak = Peak(changes.resident, changes.log)
@@ -68,12 +69,6 @@ def analyse(
         wall_seconds=(root.end_time_ns - root.start_time_ns) / 1e9,
         notes=list(dict.fromkeys(notes + _notes(changes, device))),
     )
-
-
-def _forward_threads(profiler: profile) -> dict[int, int]:
-    """By a backward node's correlation id, the thread that ran its forward op."""
-    events = private.flat_events(profiler)
-    return {e.correlation_id(): e.fwd_thread_id() for e in events if e.fwd_thread_id()}
 
 
 def _notes(changes: Changes, device: Device) -> list[str]:

@@ -33,7 +33,7 @@ class Hooks:
     def __init__(
         self, marks: Marks, sources: Sources, owners: Owners, device: torch.device
     ) -> None:
-        self.saw_other_thread = False
+        self.saw_python_thread = False
         self._marks = marks
         self._sources = sources
         self._owners = owners
@@ -41,6 +41,10 @@ class Hooks:
         gradients = partial(owners.claims, device, gradients_only=True)
         self._lines = Lines(marks, sources, after_backward=partial(marks.claim, gradients))
         self._open: list[_Open] = []
+
+    @property
+    def saw_autograd_thread(self) -> bool:
+        return self._lines.deepest_pass > private.MOST_NESTED_PASSES
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -60,7 +64,7 @@ class Hooks:
         if is_compiling():
             return
         if not private.profiler_is_on():
-            self.saw_other_thread = True
+            self.saw_python_thread = True
             return
         around = self._open[-1].mark if self._open else None
         mark = Mark(

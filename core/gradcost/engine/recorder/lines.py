@@ -42,6 +42,7 @@ class Lines(TorchFunctionMode):
         self._after_backward = after_backward
         # For each backward pass that is running, whether it builds a graph.
         self._passes: list[bool] = []
+        self.deepest_pass = 0
 
     def switch(self, on: bool) -> bool:
         """Put the mode on this thread's stack, or take it off. True if that changed anything."""
@@ -72,6 +73,7 @@ class Lines(TorchFunctionMode):
 
     def _backward(self, source: str | None, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         self._passes.append(bool(kwargs.get("create_graph")))
+        self.deepest_pass = max(self.deepest_pass, len(self._passes))
         try:
             with self._marks.span(Mark("pass", source, "backward")):
                 # torch takes a mode off while it handles a call. Recompute, hooks and custom

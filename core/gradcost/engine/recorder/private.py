@@ -14,6 +14,8 @@ Event = Any
 ALLOCATION = "[memory]"
 BACKWARD_PREFIX = "autograd::engine::evaluate_function: "
 OPTIMIZER_PREFIX = "Optimizer."
+# On a CPU, autograd moves to another thread when backward passes nest deeper than this.
+MOST_NESTED_PASSES = 60
 
 # A named span in the event tree. `record_function` does the same at ten times the cost.
 Span = _RecordFunctionFast

@@ -158,7 +158,7 @@ class Recording:
             with hooks.installed() if self._hooked else ExitStack():
                 yield
             marks.claim(lambda: self._owners.claims(device.torch))
-        self._analysis = analyse(profiler, _ROOT, device, marks, changes, hooks.saw_other_thread)
+        self._analysis = analyse(profiler, _ROOT, device, marks, changes, hooks)
 
 
 def record(

@@ -4,7 +4,7 @@ from collections import Counter, deque
 from collections.abc import Callable
 from functools import cache, partial
 
-from gradcost.engine.recorder import private
+from gradcost.engine.recorder import private, threads
 from gradcost.engine.recorder.calls import Call
 from gradcost.engine.recorder.changes import Changes, Place
 from gradcost.engine.recorder.marks import Mark, Marks
@@ -46,12 +46,12 @@ class Walk:
         self._start_ns = self._home_thread = self._thread = 0
         self._inside: Visit = self._inside_one_thread
 
-    def run(self, root: Event, foreign: list[Event]) -> None:
-        """`foreign` is the work of autograd's own threads that torch did not place under `root`."""
+    def run(self, root: Event, strays: list[Event], threaded: bool) -> None:
+        """`strays` are events outside `root`. `threaded` says that autograd's threads took part."""
         self._start_ns = root.start_time_ns
         self._home_thread = self._thread = root.start_tid
-        self._foreign.extend(sorted(foreign, key=lambda event: event.start_time_ns))
-        if foreign or self._kernel_ns is not None:
+        if threaded or strays:
+            self._foreign.extend(threads.on_other_threads(root, strays))
             self._inside = self._inside_with_device
         self._inside(root, None, Place(None, None, "forward"))
         # Bound methods make cycles, which would keep every call alive until the next collection.
@@ -70,7 +70,7 @@ class Walk:
         """The same, with kernels to add up, and other threads' events to merge in by time."""
         if call is not None and self._kernel_ns and parent.correlation_id:
             call.self_seconds += self._kernel_ns.pop(parent.correlation_id, 0) / 1e9
-        for event in private.on_host(parent.children):
+        for event in threads.on_same_thread(parent):
             self._catch_up(event.start_time_ns, call, place)
             self._visit(event, call, place)
         self._catch_up(parent.end_time_ns, call, place)
