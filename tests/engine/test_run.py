@@ -146,6 +146,8 @@ def test_a_leak_that_the_allocator_never_saw_is_still_found():
         (factory("fills_a_cache", until=3), 1200),
         (factory("replaces_a_cache"), 400),
         (factory("makes_cycles"), 0),
+        (factory("tries_out_a_module"), 0),
+        (factory("optimizes_inside"), 0),
     ],
 )
 def test_caches_and_cycles_are_no_leak(model, kept_bytes):
@@ -157,6 +159,23 @@ def test_caches_and_cycles_are_no_leak(model, kept_bytes):
 def test_tensors_made_from_numpy_are_resident_and_count_once():
     at_peak = profile_of(factory("numpy_inputs")).memory.at_peak
     assert (at_peak["inputs"], at_peak["other"]) == (4 * 8 * 4, 8 * 8 * 4)
+
+
+def test_bytes_that_a_thread_may_have_freed_are_named():
+    (note,) = profile_of(factory("frees_on_a_thread")).notes
+    assert note.startswith("40,000,000 bytes of `other`")
+
+
+def test_a_losss_own_parameters_are_counted_and_trained():
+    at_peak = profile_of(factory("learned_loss"), optimizer="adam").memory.at_peak
+    assert at_peak["parameters"] == at_peak["gradients"] == 4 * (8 + 400)
+    assert at_peak["optimizer"] == 2 * 4 * (8 + 400) + 2 * 4
+
+
+@pytest.mark.parametrize(("precision", "width"), [("fp32", 4), ("bf16", 2)])
+def test_inputs_in_a_dataclass_or_with_a_history_are_inputs(precision, width):
+    memory = profile_of(factory("odd_inputs"), precision=precision).memory
+    assert (memory.at_peak["inputs"], memory.at_peak["other"]) == (4 * 8 * width, 0)
 
 
 def test_steps_that_differ_are_said_to():

@@ -36,6 +36,7 @@ def test_the_saved_gradients_are_the_seeded_models_before_any_update(gradients):
         (MLP, {"loss": "mse"}),
         (factory("ignored_labels"), {}),
         (factory("ignored_labels", weighted=True), {}),
+        (factory("ignored_labels", function=True), {}),
         (factory("padded_gpt2"), {}),
     ],
 )

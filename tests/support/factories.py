@@ -5,7 +5,9 @@ import mmap
 import os
 import subprocess
 import sys
+import threading
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -92,11 +94,60 @@ def numpy_inputs():
     return workload | {"inputs": torch.from_numpy(numpy.ones((4, 8), dtype="float32"))}
 
 
-def ignored_labels(batch_size, weighted=False):
+def tries_out_a_module():
+    nn.Linear(8, 1000)(torch.ones(1, 8))
+    return plain()
+
+
+def optimizes_inside():
+    def act(*_):
+        inner = torch.zeros(1000, requires_grad=True)
+        inner.grad = torch.ones(1000)
+        torch.optim.Adam([inner]).step()
+
+    return acting(act)
+
+
+def frees_on_a_thread():
+    # So large that its address is not given out again.
+    kept = [torch.empty(10**7)]
+    thread = threading.Thread(target=kept.clear)
+    thread.start()
+    thread.join()
+    return plain()
+
+
+class LearnedLoss(nn.Linear):
+    def forward(self, output, _):
+        return super().forward(output).sum()
+
+
+def learned_loss():
+    model, loss = nn.Linear(2, 4, bias=False), LearnedLoss(4, 100, bias=False)
+    return {"model": model, "inputs": torch.ones(1, 2), "loss": loss}
+
+
+@dataclass(frozen=True)
+class Batch:
+    x: torch.Tensor
+
+
+class TakesBatch(nn.Linear):
+    def forward(self, batch):
+        return super().forward(batch.x).sum()
+
+
+def odd_inputs():
+    """In a dataclass, and with a history."""
+    return {"model": TakesBatch(8, 1), "inputs": Batch(torch.ones(4, 8, requires_grad=True).exp())}
+
+
+def ignored_labels(batch_size, weighted=False, function=False):
     model = nn.Linear(6, 3)
     target = torch.arange(batch_size) % 3
     target[:2] = -100
     loss = nn.CrossEntropyLoss(weight=torch.tensor([1.0, 2.0, 5.0]) if weighted else None)
+    loss = nn.functional.cross_entropy if function else loss
     return {"model": model, "inputs": torch.randn(batch_size, 6), "target": target, "loss": loss}
 
 

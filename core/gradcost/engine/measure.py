@@ -129,6 +129,12 @@ def _disagreements(recorded: TrackedStep, bare: TrackedStep) -> Iterator[str]:
             f"The recorded step leaked nothing, but the next one left {bare.growth.total():,} "
             "bytes behind. The model may leak in some of its steps."
         )
+    # A pool's own counter vouches for such bytes.
+    if recorded.unheld_bytes and not recorded.counters:
+        yield (
+            f"{recorded.unheld_bytes:,} bytes of `other` belong to no tensor that Python can "
+            "reach. Native code keeps them, or a Python thread freed them unseen."
+        )
     peak = recorded.resident_bytes + step_peak
     if recorded.counters and recorded.counters.allocated_peak_bytes != peak:
         yield (

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from gradcost.engine.models import Workload
@@ -53,9 +54,10 @@ def _batch_size(workload: Workload, count: int, given: int | None) -> int:
 def _terms(piece: Workload, samples: int) -> float:
     """What the slice's mean loss was divided by, up to a factor that all slices share."""
     loss, target = piece.loss, piece.target
-    if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and _is_classes(target):
-        kept = target[target != loss.ignore_index]
-        return float(len(kept) if loss.weight is None else loss.weight[kept].sum())
+    if loss is not None and _is_classes(target):
+        kept = target[target != getattr(loss, "ignore_index", _IGNORED_LABEL)]
+        weight = loss.weight if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) else None
+        return float(len(kept) if weight is None else weight[kept].sum())
     labels = piece.inputs.get("labels") if isinstance(piece.inputs, Mapping) else None
     if loss is None and isinstance(labels, Tensor) and _is_classes(labels):
         # A causal language model predicts every label but the first.
@@ -65,4 +67,4 @@ def _terms(piece: Workload, samples: int) -> float:
 
 
 def _is_classes(target: object) -> bool:
-    return isinstance(target, Tensor) and not target.is_floating_point()
+    return isinstance(target, Tensor) and target.dtype == torch.int64

@@ -24,7 +24,7 @@ class Step:
         self.workload = workload = workload.placed(device, _CASTS.get(spec.precision))
         if spec.eval_mode:
             workload.model.eval()
-        self.optimizer = make_optimizer(spec.optimizer, workload.model, device)
+        self.optimizer = make_optimizer(spec.optimizer, workload.modules(), device)
         self._backward = spec.backward
         self._device = device
         self._autocast_dtype = _AUTOCASTS.get(spec.precision)
@@ -47,9 +47,7 @@ class Step:
                 self._update(self.optimizer)
 
     def clear_gradients(self) -> None:
-        self.workload.model.zero_grad(set_to_none=True)
-        if isinstance(self.workload.loss, torch.nn.Module):
-            self.workload.loss.zero_grad(set_to_none=True)
+        self.workload.modules().zero_grad(set_to_none=True)
         for tensor in self.workload.tensors():
             if tensor.is_leaf:
                 tensor.grad = None

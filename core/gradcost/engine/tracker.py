@@ -24,6 +24,8 @@ class TrackedStep:
     analysis: Analysis
     counters: Counters | None
     resident_bytes: int
+    # The part of them that no tensor is known to hold.
+    unheld_bytes: int
     # What the step left behind, less what it released of the step before.
     growth: Counter[Origin]
 
@@ -38,6 +40,8 @@ class Tracker:
         with self._recording(Owners(), hooked=True):
             self.step = build()
         self._owners = Owners(self.step.workload.model, self.step.workload.tensors())
+        for module in self.step.workload.modules():
+            self._owners.add(module, prefix=None)
         if self.step.optimizer is not None:
             self._owners.optimizers.add(self.step.optimizer)
         self.resident_samples_bytes: list[int] = []
@@ -47,6 +51,7 @@ class Tracker:
         self, hooked: bool = True, before_update: Callable[[], None] | None = None
     ) -> TrackedStep:
         before = bytes_by_origin(self._ledger.blocks())
+        unheld_bytes = self._unheld_bytes
         self._device.reset_peaks()
         with self._recording(self._owners, hooked) as recording:
             self.step(before_update)
@@ -58,6 +63,7 @@ class Tracker:
             analysis=recording.analysis,
             counters=counters,
             resident_bytes=before.total(),
+            unheld_bytes=unheld_bytes,
             growth=growth,
         )
 
@@ -67,7 +73,11 @@ class Tracker:
             gc.collect()
         device, ledger = self._device.torch, self._ledger
         sizes = {s.address: s.bytes for s in live_storages() if s.device == device}
-        ledger.settle(self._owners.claims(device), sizes)
+        claims = self._owners.claims(device)
+        ledger.settle(claims, sizes)
+        self._unheld_bytes = sum(
+            ledger.live[at].bytes for at in ledger.live.keys() - sizes - claims.keys()
+        )
         if counters := self._device.counters():
             # Blocks from before the job, or from a thread that the profiler did not follow.
             unknown_bytes = counters.allocated_bytes - ledger.total_bytes()

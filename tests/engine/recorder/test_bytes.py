@@ -120,7 +120,19 @@ def default_device():
     return model, inside
 
 
+def fresh_optimizers():
+    model, step = training(mlp(), 32, 16)
+
+    def steps():
+        for _ in range(3):
+            step()
+            torch.optim.Adam(model.parameters()).step()
+
+    return model, steps
+
+
 CASES = [
+    fresh_optimizers,
     frozen, shared, convolution, lstm, checkpointed, reentrant, autocast, double_backward,
     accumulating, sparse, transformer, fused_inference, compiled, functional_gradients,
     default_device,
@@ -152,6 +164,16 @@ def test_the_step_peak_of_any_stack_equals_the_yardstick(layers, batch_size):
     with gradcost.record(model) as r:
         step()
     assert r.step_peak_bytes == yardstick_peak(model, step)
+
+
+def test_a_recording_keeps_no_module_alive():
+    def step():
+        for _ in range(3):
+            nn.Linear(64, 64)(torch.ones(1, 64)).sum().backward()
+
+    with gradcost.record() as r:
+        step()
+    assert r.step_peak_bytes == yardstick_peak(nn.Identity(), step)
 
 
 def test_recording_leaves_gradients_unchanged():

@@ -75,3 +75,13 @@ def test_each_backward_pass_on_another_thread_is_booked_when_it_ran(device):
     assert [call.used_bytes for call in order[1::2]] == [4 * 50 * 100, 4 * 50 * 300]
     assert all(call.source for call in order)
     assert r.step_peak_bytes == expected
+
+
+def test_kernels_that_no_op_launched_get_a_note():
+    class Stray(Asynchronous):
+        def kernel_ns(self, profiler):
+            times = super().kernel_ns(profiler)
+            return times + Counter({10**9: times.total()})
+
+    assert record(Asynchronous()).notes == []
+    assert record(Stray()).notes[0].startswith("50% of kernel time")

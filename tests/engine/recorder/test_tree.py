@@ -157,6 +157,36 @@ def test_double_backward_leads_back_to_the_first_forward_op():
         gradient.sum().backward()
     assert places(named(r, "CosBackward0")) == [("", line_of(Block, ".sin()"))]
     assert not [call for call in r.calls if call.phase == "recompute"]
+    assert {call.module for call in named(r, "TBackward0")} == {"first", "second"}
+
+
+@needs_redispatch
+def test_a_view_in_a_reentrant_checkpoint_keeps_its_line():
+    def part(x):
+        y = x.exp()
+        return y[:2]
+
+    with gradcost.record() as r:
+        checkpoint(part, torch.ones(4, requires_grad=True), use_reentrant=True).sum().backward()
+    assert places(named(r, "SliceBackward0")) == [(None, line_of(part, "[:2]"))]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "build", [torch.jit.script, lambda module: torch.compile(module, backend="aot_eager")]
+)
+def test_the_backward_of_a_compiled_module_belongs_to_that_module(build):
+    model = nn.Sequential(nn.Tanh(), build(Block()))
+
+    def step():
+        model(torch.ones(4, 8, requires_grad=True)).backward(torch.ones(4, 8))
+
+    for _ in range(3):
+        step()
+    with gradcost.record(model) as r:
+        step()
+    nodes = [call for call in r.calls if call.kind == "autograd" and call.name != "AccumulateGrad"]
+    assert [node.module for node in nodes] == ["1"] * (len(nodes) - 1) + ["0"]
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

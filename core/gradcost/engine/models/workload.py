@@ -1,12 +1,14 @@
 """A model with one batch: all that a step needs."""
 
+import copy
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils._pytree import tree_leaves, tree_map
 
 from gradcost.errors import SpecError
 from gradcost.spec.names import advice
@@ -42,6 +44,12 @@ class Workload:
         inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs
         return cls(**{**returned, "inputs": inputs})
 
+    def modules(self) -> nn.ModuleList:
+        """The model, and the loss if that is a module, which may have parameters of its own."""
+        return nn.ModuleList(
+            part for part in (self.model, self.loss) if isinstance(part, nn.Module)
+        )
+
     def tensors(self) -> list[Tensor]:
         return tensors_in((self.inputs, self.target))
 
@@ -49,24 +57,25 @@ class Workload:
         """Change each tensor of the batch once, so that one used twice is still one."""
         changed = {id(tensor): tensor for tensor in self.tensors()}
         changed = {key: change(tensor) for key, tensor in changed.items()}
-        inputs, target = tree_map_only(Tensor, lambda t: changed[id(t)], (self.inputs, self.target))
+        inputs, target = _mapped((self.inputs, self.target), lambda t: changed[id(t)])
         return replace(self, inputs=inputs, target=target)
 
     def placed(self, device: torch.device, dtype: torch.dtype | None) -> Self:
-        for module in (self.model, self.loss):
-            if isinstance(module, nn.Module):
-                module.to(device=device, dtype=dtype)
+        for module in self.modules():
+            module.to(device=device, dtype=dtype)
 
         def place(tensor: Tensor) -> Tensor:
             moved = tensor.to(device, dtype if tensor.is_floating_point() else None)
-            return moved if moved is tensor else moved.detach().requires_grad_(tensor.requires_grad)
+            # A history would be differentiated again in every step, which autograd refuses.
+            unchanged = moved is tensor and tensor.is_leaf
+            return moved if unchanged else moved.detach().requires_grad_(tensor.requires_grad)
 
         return self.with_tensors(place)
 
     def forward(self) -> Any:
         if isinstance(self.inputs, dict):
             return self.model(**self.inputs)
-        if isinstance(self.inputs, tuple):
+        if isinstance(self.inputs, tuple) and not isinstance(self.inputs, PackedSequence):
             return self.model(*self.inputs)
         return self.model(self.inputs)
 
@@ -89,4 +98,29 @@ class Workload:
 
 
 def tensors_in(nest: object) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, Tensor)]
+    tensors = []
+    for leaf in tree_leaves(nest):
+        if isinstance(leaf, Tensor):
+            tensors.append(leaf)
+        else:
+            tensors += [tensor for value in _fields(leaf).values() for tensor in tensors_in(value)]
+    return tensors
+
+
+def _mapped(nest: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    def map_leaf(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return change(leaf)
+        values = _fields(leaf)
+        result = copy.copy(leaf) if values else leaf
+        for name, value in values.items():
+            object.__setattr__(result, name, _mapped(value, change))
+        return result
+
+    return tree_map(map_leaf, nest)
+
+
+def _fields(leaf: Any) -> dict[str, Any]:
+    """torch's own tree functions do not look inside a dataclass."""
+    is_instance = is_dataclass(leaf) and not isinstance(leaf, type)
+    return {field.name: getattr(leaf, field.name) for field in fields(leaf)} if is_instance else {}

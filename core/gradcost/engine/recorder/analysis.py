@@ -52,10 +52,10 @@ def analyse(
     kernel_ns = device.kernel_ns(profiler)
     notes = [_THREADS] if hooks.saw_python_thread else []
     walk = Walk(marks, changes, kernel_ns, partial(threads.forward_threads, profiler))
-    no_kernels = kernel_ns is not None and not kernel_ns
+    launched_ns = kernel_ns.total() if kernel_ns else 0
     walk.run(root, strays, threaded=kernel_ns is not None or hooks.saw_autograd_thread)
-    if no_kernels and changes.log:
-        notes.append("The profiler saw no kernel run, so all functions' times read zero.")
+    if kernel_ns is not None and changes.log:
+        notes += _kernel_notes(launched_ns, unclaimed_ns=kernel_ns.total())
     peak = Peak(changes.resident, changes.log)
     for block in peak.alive:
         if block.call is not None:
@@ -69,6 +69,14 @@ def analyse(
         wall_seconds=(root.end_time_ns - root.start_time_ns) / 1e9,
         notes=list(dict.fromkeys(notes + _notes(changes, device))),
     )
+
+
+def _kernel_notes(launched_ns: int, unclaimed_ns: int) -> list[str]:
+    if not launched_ns:
+        return ["The profiler saw no kernel run, so all functions' times read zero."]
+    share = unclaimed_ns / launched_ns
+    note = f"{share:.0%} of kernel time was launched outside any op, and is in no function."
+    return [note] if share >= 0.01 else []
 
 
 def _notes(changes: Changes, device: Device) -> list[str]:

@@ -21,6 +21,8 @@ class Place:
     phase: Phase
     # Stands for the outermost torch call that is running, if any.
     op: object = None
+    # Views made here are torch's own business: they get no row, and are no node's origin.
+    folds: bool = False
 
 
 # When in nanoseconds, in which phase, which block, and its bytes: negative for a free.

@@ -111,6 +111,7 @@ class Cuda:
                 event.device_type().name == "CUDA"
                 and event.device_index() == self.torch.index
                 and not event.is_user_annotation()
+                and not getattr(event, "is_hidden_event", bool)()
             ):
                 times[event.linked_correlation_id()] += event.duration_ns()
         return times

@@ -98,9 +98,9 @@ class Hooks:
 
     def _path(self, module: nn.Module) -> str | None:
         owners = self._owners
-        if not (owners.has_model or self._open or id(module) in owners.paths):
+        if not (owners.has_model or self._open or owners.knows(module)):
             owners.add(module, type(module).__name__)
-        return owners.paths.get(id(module))
+        return owners.path(module)
 
 
 def _is_sealed(module: nn.Module) -> bool:

@@ -72,10 +72,11 @@ class Lines(TorchFunctionMode):
             return func(*args, **kwargs)
 
     def _backward(self, source: str | None, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        self._passes.append(bool(kwargs.get("create_graph")))
+        builds_graph = bool(kwargs.get("create_graph"))
+        self._passes.append(builds_graph)
         self.deepest_pass = max(self.deepest_pass, len(self._passes))
         try:
-            with self._marks.span(Mark("pass", source, "backward")):
+            with self._marks.span(Mark("pass", source, "backward", sealed=not builds_graph)):
                 # torch takes a mode off while it handles a call. Recompute, hooks and custom
                 # backward functions need it on, unless that would skip a mode of the user's.
                 if _redispatch is None or private.mode_count():

@@ -19,7 +19,7 @@ class Mark(NamedTuple):
     phase: Phase | None = None
     name: str = ""
     module: str | None = None
-    # Every op inside has the same source as the mark, and so carries no mark of its own.
+    # Of a module: its ops have its source, and so carry no marks. Of a pass: it builds no graph.
     sealed: bool = False
 
 

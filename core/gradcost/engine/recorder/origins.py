@@ -15,6 +15,7 @@ class Origins:
     def __init__(self) -> None:
         self._numbers: dict[int, list[int]] = defaultdict(list)
         self._calls: dict[int, list[Call]] = defaultdict(list)
+        self._scripts: dict[tuple[int, int], Call] = {}
         self._forward_lines: set[tuple[str | None, str | None]] = set()
 
     def add(self, thread: int, number: int, call: Call) -> None:
@@ -22,9 +23,19 @@ class Origins:
             self._numbers[thread].append(number)
             self._calls[thread].append(call)
 
-    def of(self, thread: int, number: int) -> Call | None:
-        index = bisect_right(self._numbers[thread], number)
-        return self._calls[thread][index - 1] if index else None
+    def position(self, thread: int) -> int:
+        return len(self._numbers[thread])
+
+    def add_script(self, thread: int, position: int, call: Call) -> None:
+        """TorchScript makes one node for many ops, and gives no event its number."""
+        for spanned in range(position, self.position(thread) + 1):
+            self._scripts[thread, spanned] = call
+
+    def of(self, thread: int, number: int, scripted: bool) -> Call | None:
+        position = bisect_right(self._numbers[thread], number)
+        if scripted:
+            return self._scripts.get((thread, position))
+        return self._calls[thread][position - 1] if position else None
 
     def add_line(self, module: str | None, source: str | None) -> None:
         self._forward_lines.add((module, source))

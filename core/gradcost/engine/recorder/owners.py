@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
+from weakref import WeakSet, ref
 
 import torch
 from torch import nn
@@ -19,25 +20,32 @@ class Claim(NamedTuple):
 
 
 class Owners:
+    """Holds modules and optimizers weakly: keeping one alive would change what is measured."""
+
     def __init__(self, model: nn.Module | None = None, inputs: Iterable[torch.Tensor] = ()) -> None:
         self.has_model = model is not None
-        self.paths: dict[int, str] = {}
-        self.optimizers: set[torch.optim.Optimizer] = set()
-        self._modules: list[nn.Module] = []
+        self.optimizers: WeakSet[torch.optim.Optimizer] = WeakSet()
+        # By id, because a module may define equality.
+        self._modules: dict[int, tuple[ref[nn.Module], str | None]] = {}
         self._inputs = list(inputs)
         if model is not None:
             self.add(model, "")
 
-    def add(self, root: nn.Module, prefix: str) -> None:
-        for path, module in root.named_modules(prefix=prefix):
-            if id(module) not in self.paths:
-                # Keyed by id, because a module may define equality. `_modules` keeps the id valid.
-                self.paths[id(module)] = printable(path)
-                self._modules.append(module)
+    def add(self, root: nn.Module, prefix: str | None) -> None:
+        """Without a prefix the modules own their tensors, but count as outside the model."""
+        for path, module in root.named_modules(prefix=prefix or ""):
+            if not self.knows(module):
+                self._modules[id(module)] = ref(module), None if prefix is None else printable(path)
+
+    def knows(self, module: nn.Module) -> bool:
+        entry = self._modules.get(id(module))
+        return entry is not None and entry[0]() is module
+
+    def path(self, module: nn.Module) -> str | None:
+        return self._modules[id(module)][1] if self.knows(module) else None
 
     def devices(self) -> set[torch.device]:
-        groups = (group for module in self._modules for group in private.own_tensors(module))
-        return {tensor.device for group in groups for tensor in group if tensor is not None}
+        return {tensor.device for buffers in (False, True) for tensor, _ in self._owned(buffers)}
 
     def claims(self, device: torch.device, gradients_only: bool = False) -> dict[int, Claim]:
         """By address. A shared storage goes to its first owner, as in `named_parameters`."""
@@ -49,11 +57,12 @@ class Owners:
                         claims.setdefault(storage.address, Claim(category, path, storage.bytes))
         return claims
 
-    def _owned(self, buffers: bool = False) -> Iterator[tuple[torch.Tensor, str]]:
-        for module in self._modules:
-            for tensor in private.own_tensors(module)[buffers]:
-                if tensor is not None:
-                    yield tensor, self.paths[id(module)]
+    def _owned(self, buffers: bool = False) -> Iterator[tuple[torch.Tensor, str | None]]:
+        for reference, path in self._modules.values():
+            if (module := reference()) is not None:
+                for tensor in private.own_tensors(module)[buffers]:
+                    if tensor is not None:
+                        yield tensor, path
 
     def _gradients(self) -> Iterator[tuple[torch.Tensor, Category, str | None]]:
         for parameter, path in self._owned():
@@ -64,9 +73,10 @@ class Owners:
                 yield tensor.grad, "gradients", None
 
     def _tensors(self) -> Iterator[tuple[torch.Tensor, Category, str | None]]:
+        optimizers = list(self.optimizers)
         for parameter, path in self._owned():
             yield parameter, "parameters", path
-            for optimizer in self.optimizers:
+            for optimizer in optimizers:
                 for state in optimizer.state.get(parameter, {}).values():
                     if isinstance(state, torch.Tensor):
                         yield state, "optimizer", path

@@ -64,6 +64,10 @@ def is_users_span(event: Event) -> bool:
     return bool(event.extra_fields.scope == RecordScope.USER_SCOPE)
 
 
+def is_script(event: Event) -> bool:
+    return bool(event.extra_fields.scope == RecordScope.TORCHSCRIPT_FUNCTION)
+
+
 def in_node() -> bool:
     """Whether this thread is running a backward node."""
     return torch._C._current_graph_task_id() != -1

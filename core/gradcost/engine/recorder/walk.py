@@ -22,8 +22,8 @@ _PLUMBING_OPS = (
     "resolve_conj resolve_neg result_type select slice squeeze t transpose unsqueeze view"
 )
 _PLUMBING = {"detach", *(f"aten::{name}" for name in _PLUMBING_OPS.split())}
-_FOLDING = ("op", "autograd")
 _ACCUMULATE = "torch::autograd::AccumulateGrad"
+_SCRIPTED = "DifferentiableGraphBackward"
 
 
 class Walk:
@@ -61,7 +61,7 @@ class Walk:
     def _inside_one_thread(self, parent: Event, call: Call | None, place: Place) -> None:
         for event in parent.children:
             name = event.name
-            if name in _PLUMBING and call is not None and call.kind in _FOLDING:
+            if name in _PLUMBING and place.folds and call is not None:
                 self._inside_one_thread(event, call, place)
             else:
                 (self._visits.get(name) or self._learn(event))(event, call, place)
@@ -80,7 +80,7 @@ class Walk:
             self._visit(self._foreign.popleft(), call, place)
 
     def _visit(self, event: Event, call: Call | None, place: Place) -> None:
-        if event.name in _PLUMBING and call is not None and call.kind in _FOLDING:
+        if event.name in _PLUMBING and place.folds and call is not None:
             self._inside(event, call, place)
         else:
             (self._visits.get(event.name) or self._learn(event))(event, call, place)
@@ -102,7 +102,7 @@ class Walk:
             phase: Phase | None = "optimizer" if name.startswith(private.OPTIMIZER_PREFIX) else None
             visit = partial(self._span, Mark("scope", None, phase, printable(name)))
         else:
-            visit = partial(self._op, name)
+            visit = partial(self._script if private.is_script(event) else self._op, name)
         self._visits[name] = visit
         return visit
 
@@ -132,7 +132,7 @@ class Walk:
         elif phase == "recompute" and place.phase != phase:
             module = self._origins.module_of_line(module, mark.source)
         op = (place.op or object()) if mark.kind == "line" else None
-        self._inside(event, call, Place(module, mark.source, phase, op))
+        self._inside(event, call, Place(module, mark.source, phase, op, mark.sealed))
 
     def _span(self, mark: Mark, event: Event, parent: Call | None, place: Place) -> None:
         is_module = mark.kind == "module"
@@ -153,9 +153,11 @@ class Walk:
             thread = self._thread
             if thread != self._home_thread:
                 thread = self._forward_threads().get(event.correlation_id, thread)
-            origin = self._origins.of(thread, event.extra_fields.sequence_number)
+            origin = self._origins.of(
+                thread, event.extra_fields.sequence_number, name.endswith(_SCRIPTED)
+            )
         module, source = (origin.module, origin.source) if origin else (None, None)
-        at = Place(module, source, "backward")
+        at = Place(module, source, "backward", None, place.folds)
         call = self._open("autograd", name.removeprefix("torch::autograd::"), event, parent, at)
         self._visits[name] = self._node_body
         self._inside(event, call, at)
@@ -168,16 +170,22 @@ class Walk:
         else:
             self._op(event.name, event, call, place)
 
+    def _script(self, name: str, event: Event, parent: Call | None, place: Place) -> None:
+        index = len(self.calls)
+        position = self._origins.position(self._thread)
+        self._op(name, event, parent, place)
+        self._origins.add_script(self._thread, position, self.calls[index])
+
     def _op(self, name: str, event: Event, parent: Call | None, place: Place) -> None:
         call = self._open("op", name, event, parent, place)
         first_child = len(self.calls)
-        if parent is None or parent.kind != "op" or parent.source != place.source:
-            self._origins.add(self._thread, event.extra_fields.sequence_number, call)
-        self._inside(
-            event,
-            call,
-            place if place.op else Place(place.module, place.source, place.phase, object()),
-        )
+        if place.folds and parent is not None and parent.kind == "op":
+            # Inside an ATen op, whose number covers the nodes of all that it calls.
+            self._inside(event, call, place)
+            return
+        self._origins.add(self._thread, event.extra_fields.sequence_number, call)
+        op, is_aten = place.op or object(), name.startswith("aten::")
+        self._inside(event, call, Place(place.module, place.source, place.phase, op, is_aten))
         if call.source is None and first_child < len(self.calls):
             # `Function.apply` passes no mode, so a custom function takes its first line.
             call.source = self.calls[first_child].source
