@@ -4,7 +4,7 @@ import argparse
 import logging
 import socket
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import uvicorn
 
@@ -43,7 +43,7 @@ def main() -> int:
     if options.exit_with_stdin:
         when_closed(0, lambda: setattr(server, "should_exit", True))
     # uvicorn raises the signal again once it has shut down.
-    with suppress(KeyboardInterrupt):
+    with closing(context.database), suppress(KeyboardInterrupt):
         server.run([socket.socket(fileno=options.socket)])
     return 0
 

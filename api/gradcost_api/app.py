@@ -6,16 +6,17 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI
 from fastapi.responses import RedirectResponse
 from starlette.concurrency import run_in_threadpool
 
 import gradcost
 from gradcost.errors import StoreError
 from gradcost.store import queue, workers
-from gradcost_api import errors, jobs, results, submit
+from gradcost_api import errors, fleet, jobs, results, submit
 from gradcost_api.context import Context
 from gradcost_api.guard import Guard
+from gradcost_api.parameters import refuse_unknown
 
 logger = logging.getLogger(__name__)
 
@@ -33,8 +34,8 @@ def create_app(context: Context) -> FastAPI:
     app.state.context = context
     app.add_middleware(Guard, allowed_hosts=context.allowed_hosts)
     errors.add_handlers(app)
-    for routes in (submit, jobs, results):
-        app.include_router(routes.router)
+    for routes in (submit, jobs, results, fleet):
+        app.include_router(routes.router, dependencies=[Depends(refuse_unknown)])
 
     @app.get("/healthz", tags=["service"])
     async def health() -> dict[str, str]:

@@ -1,11 +1,13 @@
-"""Types of query parameters that several routes take."""
+"""What the routes' query parameters have in common."""
 
 from typing import Annotated
 
-from fastapi import Query
+from fastapi import Query, Request
 from pydantic import AfterValidator, BeforeValidator
 
+from gradcost.errors import RequestError
 from gradcost.printable import UNSTORABLE
+from gradcost.spec.names import advice, brief
 
 
 def _storable(text: str) -> str:
@@ -30,3 +32,10 @@ Cursor = Annotated[
     Blank,
     Query(description="The `next` of the page before."),
 ]
+
+
+async def refuse_unknown(request: Request) -> None:
+    """A misspelt filter would otherwise answer with everything."""
+    known = [parameter.alias for parameter in request.scope["route"].dependant.query_params]
+    for name in request.query_params.keys() - known:
+        raise RequestError(f"{brief(name)} is no parameter of this route. {advice(name, known)}")

@@ -5,17 +5,19 @@ worker has a queue of its own, where a busy or unsuitable worker cannot swallow 
 """
 
 import logging
+import sqlite3
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from celery import Celery
 from kombu.transport import sqlalchemy as embedded
 
 from gradcost.errors import SettingError
-from gradcost.settings import Settings
+from gradcost.settings import EMBEDDED_BROKER_FILE, Settings
 
 WAKE = "gradcost.wake"
 
@@ -97,7 +99,20 @@ def _transport_options(settings: Settings) -> dict[str, Any]:
         return {"global_keyprefix": settings.broker_prefix, **timeouts}
     if not url.startswith(_EMBEDDED):
         raise SettingError("GRADCOST_BROKER_URL should be redis://host:port/0, or be unset.")
-    Path(url.removeprefix(_EMBEDDED)).parent.mkdir(parents=True, exist_ok=True)
+    _prepare_file(Path(unquote(url.removeprefix(_EMBEDDED))))
     # The default is a second, and this transport refuses the option that would change it.
     embedded.Transport.polling_interval = 0.1
     return {}
+
+
+def _prepare_file(file: Path) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with closing(sqlite3.connect(file)) as connection:
+            connection.execute("PRAGMA schema_version")
+    except sqlite3.OperationalError:  # Busy or unwritable, but not damaged.
+        pass
+    except sqlite3.DatabaseError:
+        # A file that the user named may be something else of theirs.
+        if file.name == EMBEDDED_BROKER_FILE:
+            file.unlink(missing_ok=True)

@@ -36,7 +36,7 @@ class Client:
         token = token or settings.service_token()
         self._http = httpx.Client(
             base_url=self.url,
-            headers={"Authorization": f"Bearer {token}"} if token else None,
+            headers={"Authorization": f"Bearer {_header(token, 'The token')}"} if token else None,
             timeout=httpx.Timeout(60, connect=10),
             # A proxy's loopback is not this machine's.
             trust_env=parsed.host not in _LOOPBACK,
@@ -51,8 +51,12 @@ class Client:
         if not isinstance(spec, Spec):
             spec = parse_spec(spec) if isinstance(spec, Mapping) else read_spec(spec)
         headers = {"Content-Type": "application/json"}
-        headers |= {"Idempotency-Key": idempotency_key} if idempotency_key else {}
-        body = spec.model_dump_json(exclude_unset=True)
+        headers |= (
+            {"Idempotency-Key": _header(idempotency_key, "The idempotency key")}
+            if idempotency_key
+            else {}
+        )
+        body = spec.model_dump_json()
         reply = self.request("POST", "/v1/jobs", content=body, headers=headers)
         return self.job(reply.json()["id"])
 
@@ -165,3 +169,9 @@ class JobHandle:
                 if (error.status or 500) < 500 or time.monotonic() >= deadline:
                     raise
                 time.sleep(0.5)
+
+
+def _header(value: str, what: str) -> str:
+    if not (value.isascii() and value.isprintable()) or value != value.strip():
+        raise SettingError(f"{what} should be printable ASCII, with no space at either end.")
+    return value

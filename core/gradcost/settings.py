@@ -6,11 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, TypeVar
+from urllib.parse import quote
 
 from gradcost.errors import SettingError
 from gradcost.units import parse_size
 
 DEFAULT_PORT = 8000
+EMBEDDED_BROKER_FILE = "wakeups.db"
 
 T = TypeVar("T")
 
@@ -19,7 +21,6 @@ T = TypeVar("T")
 class Settings:
     """What the API and the workers of one deployment are started with."""
 
-    data: Path
     database_url: str
     broker_url: str
     broker_prefix: str
@@ -35,10 +36,11 @@ class Settings:
     @classmethod
     def from_environment(cls) -> Self:
         data = (_read("DATA", Path) or _default_data()).expanduser().absolute()
+        folder = quote(str(data))
         return cls(
-            data=data,
-            database_url=_read("DATABASE_URL", str) or f"sqlite:///{data / 'gradcost.db'}",
-            broker_url=_read("BROKER_URL", str) or f"sqla+sqlite:///{data / 'wakeups.db'}",
+            database_url=_read("DATABASE_URL", str) or f"sqlite:///{folder}/gradcost.db",
+            broker_url=_read("BROKER_URL", str)
+            or f"sqla+sqlite:///{folder}/{EMBEDDED_BROKER_FILE}",
             broker_prefix=_read("BROKER_PREFIX", str) or "gradcost:",
             lease_seconds=_read("LEASE_SECONDS", _seconds) or 30.0,
             time_limit_seconds=_read("TIME_LIMIT_SECONDS", _seconds) or 3600.0,

@@ -13,7 +13,9 @@ from gradcost_api.context import Context
 @pytest.fixture
 def api(database, settings_):
     """The API on a real socket and a real database, with no worker."""
-    context = Context(database=database, broker=Broker(settings_), sweep_seconds=0.1)
+    context = Context(
+        database=database, broker=Broker(settings_), sweep_seconds=0.1, allowed_hosts=["Box:9000"]
+    )
     server = uvicorn.Server(uvicorn.Config(create_app(context), log_config=None))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"

@@ -23,6 +23,7 @@ REFUSED = [
     ("POST /v1/jobs", {**SPEC, "headers": {"Origin": "https://site.example"}}, 403, "page"),
     ("GET /healthz", {"headers": {"Host": "site.example"}}, 400, "--allow-host"),
     ("GET /v1/jobs?limit=501", {}, 422, "500"),
+    ("GET /v1/jobs?nmae=x", {}, 422, "mean 'name'"),
     ("GET /v1/jobs?limit=nan", {}, 422, "limit"),
     ("GET /v1/jobs?status=done", {}, 422, "succeeded"),
     ("GET /v1/jobs?name=%00", {}, 422, "NUL"),
@@ -54,7 +55,7 @@ def test_a_chunked_body_has_the_same_limit(api):
 
 
 def test_loopback_names_and_the_services_own_pages_are_let_in(api):
-    for host in ("localhost:1234", "[::1]:80", "127.0.0.1"):
+    for host in ("localhost:1234", "[::1]:80", "127.0.0.1", "box:9000"):
         headers = {"Host": host, "Origin": f"http://{host}"}
         assert api.post("/v1/jobs", **SPEC, headers=headers).status_code == 202
 

@@ -4,8 +4,10 @@ import threading
 
 import pytest
 
-from gradcost import Client, JobFailedError, ServiceError
+from gradcost import Client, JobFailedError, ServiceError, Spec
+from gradcost.errors import SettingError
 from gradcost.job import Failure, Worker
+from gradcost.spec import ZooModel
 from gradcost.store import queue, workers
 from tests.support.processes import eventually
 from tests.support.specs import MLP, factory
@@ -91,6 +93,7 @@ def test_a_queued_job_says_why_it_waits(api, database):
     assert why() == "waiting: no worker is running"
     workers.announce(database, Worker(id="w", devices=["cpu"], allow_code=False), 60)
     assert why() == "waiting for its turn"
+    assert [worker["id"] for worker in api.get("/v1/workers").json()["items"]] == ["w"]
     assert why(device="cuda") == "waiting: no worker with a cuda device is running"
     assert why(model=factory("plain")) == "waiting: no worker with --allow-code is running"
 
@@ -135,6 +138,9 @@ def test_the_client_lists_cancels_and_raises(api):
     with Client(str(api.base_url)) as client:
         handles = [client.submit({"model": MLP, "labels": {"n": n % 2}}) for n in range(103)]
         assert [job.id for job in client.jobs(labels={"n": "0"})] == [h.id for h in handles[::-2]]
+        assert client.submit(Spec(model=ZooModel(name="gpt"))).state().name == "gpt-plain"
+        with pytest.raises(SettingError, match="ASCII"):
+            client.submit({"model": MLP}, idempotency_key="größe")
         with pytest.raises(TimeoutError, match="still queued"):
             handles[0].wait(timeout=0.1)
         assert handles[0].cancel().status == handles[0].cancel().status == "cancelled"

@@ -2,6 +2,7 @@
 
 import json
 import signal
+from pathlib import Path
 
 import httpx
 import pytest
@@ -37,9 +38,15 @@ def test_a_job_runs_and_is_still_there_after_a_restart(environment):
         assert all(map(is_gone, parts))
         assert "Traceback" not in service.output
         assert "WARNING" not in service.output
+    # What a backup of the main file alone would lack, and a file that has to be disposable.
+    data = Path(environment["GRADCOST_DATA"])
+    data.mkdir(exist_ok=True)
+    (data / "gradcost.db-wal").unlink(missing_ok=True)
+    (data / "wakeups.db").write_text("damaged " * 100)
     with up(environment) as service, Client(service.url) as client:
         assert client.job(job.id).profile() == profile
         assert json.loads(client.job(job.id).trace())["traceEvents"]
+        assert client.submit({"model": MLP}).wait(timeout=90).functions
 
 
 def test_jobs_fail_and_are_cancelled_without_harm_to_the_next(environment, tmp_path):
@@ -86,7 +93,7 @@ def test_distilgpt2_posted_as_yaml_comes_back_with_its_lines(tmp_path):
         pytest.skip("the Hugging Face Hub cannot be reached")
     example = (ROOT / "examples/distilgpt2.yaml").read_text()
     smaller = example.replace("seq_len: 128", "seq_len: 4").replace("adamw", "none")
-    with up({}, "--data", tmp_path) as service:
+    with up({}, "--data", tmp_path / "odd?a%20b") as service:
         http = httpx.Client(base_url=service.url, timeout=200, trust_env=False)
         posted = http.post(
             "/v1/jobs", content=smaller, headers={"Content-Type": "application/yaml"}
@@ -96,6 +103,7 @@ def test_distilgpt2_posted_as_yaml_comes_back_with_its_lines(tmp_path):
         profile = http.get(f"{job}/profile").json()
         taken = gradcost("up", "--data", tmp_path, "--port", service.url.rpartition(":")[2])
     assert profile["memory"]["at_peak"]["parameters"] == 4 * 81_912_576
+    assert (tmp_path / "odd?a%20b" / "gradcost.db").exists()
     assert profile["spec"]["model"]["id"] == "distilbert/distilgpt2"
     (node,) = [f for f in profile["functions"] if f["name"] == "MmBackward0"]
     assert node["module"] == "lm_head"

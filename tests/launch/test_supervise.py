@@ -59,6 +59,10 @@ def test_two_threads_work_after_a_fork(server):
     assert launch(server, model, threads=2, batch_size=512).profile.environment.threads == 2
 
 
+def test_threads_do_not_count_against_the_memory_limit(server):
+    assert launch(server, MLP, threads=16, memory_limit="100M").profile.environment.threads == 16
+
+
 def test_the_trace_nests_and_its_counter_reaches_the_peak(server):
     outcome = launch(server, GPT2, optimizer="sgd")
     events = json.loads(gzip.decompress(outcome.gzipped_trace))["traceEvents"]
@@ -93,6 +97,7 @@ def test_the_models_error_comes_with_the_users_traceback(server):
         (factory("allocates", gigabytes=2), {"memory_limit": "1 gb"}, "out_of_memory", "1.00 GB"),
         (factory("allocates", gigabytes=2), {"limit": 10**9}, "out_of_memory", "factories.py"),
         (factory("allocates", gigabytes=10**5), {}, "out_of_memory", "smaller batch"),
+        (factory("fills_the_heap"), {"memory_limit": "200M"}, "out_of_memory", "factories.py"),
         (factory("fills_shared_memory"), {"limit": 10**8}, "out_of_memory", "host memory"),
         (MLP, {"batch_size": 2**61}, "out_of_memory", "does not fit"),
         (

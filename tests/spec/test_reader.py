@@ -108,6 +108,11 @@ def test_a_name_and_labels_stay_as_typed():
     assert (spec.name, spec.labels) == ("007", {"v": "1.10", "land": "no", "commit": "12e3456"})
 
 
+def test_merged_labels_stay_as_typed_and_a_null_name_is_the_default():
+    spec = load_spec(f"{ZOO}name: ~\n<<: [{{labels: {{<<: {{v: 1.10}}}}}}]".encode())
+    assert (spec.name, spec.labels) == ("gpt-plain", {"v": "1.10"})
+
+
 def test_anchors_and_merges_work():
     assert python_args("{a: &a {x: 1, y: 2}, b: {<<: *a, y: 3}}")["b"] == {"x": 1, "y": 3}
 
@@ -178,8 +183,14 @@ def test_aliases_cannot_nest_past_the_limit():
         ("json", '{"\\ud800": 1}', "surrogate"),
         ("json", '{"seed": ' + "9" * 5000 + "}", "not valid JSON"),
         ("toml", "name = 2026-01-02", "in quotes"),
+        ("yaml", "seed: !!float " + "1:" * 200 + "1", "not valid YAML"),
+        ("yaml", "model: {kind: layers, input_shape: (3,3)}", "Line 1 has a tuple"),
+        ("toml", "a." * 100_000 + "a=1", "32 levels"),
+        ("toml", '"a" . ' * 100_000 + "a=1", "32 levels"),
+        ("toml", "[[m.l]]\nt=1\n[[m.l]]\nt=1\nt=2\n", "m.l[1].t: duplicate key at line 5"),
         ("toml", "model", "not valid TOML"),
     ],
+    ids=lambda value: str(value)[:30],
 )
 def test_a_bad_file_says_why(syntax, text, message):
     assert message in refusal(text, syntax)

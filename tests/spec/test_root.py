@@ -63,6 +63,8 @@ def test_the_loss_may_stand_at_the_top_or_in_the_model():
 def test_a_choice_is_read_in_any_case():
     spec = parse_spec({"model": ZOO, "precision": "AMP_bf16", "device": "CPU", "strategy": "Plain"})
     assert (spec.precision, spec.device, spec.strategy.kind) == ("amp-bf16", "cpu", "plain")
+    gelu = parse_spec(layers({"type": "gelu", "approximate": "TANH"})).model.layers[0]
+    assert gelu == {"type": "GELU", "approximate": "tanh"}
 
 
 def test_ten_thousand_layers_are_the_most():
@@ -92,6 +94,15 @@ def test_ten_thousand_layers_are_the_most():
         ({"batch_size": True}, "batch_size: should be a number", "true"),
         ({"batch_size": 2.5}, "batch_size: should be a valid integer", "2.5"),
         ({"memory_limit": "2 lots"}, "memory_limit: '2 lots' is not a size", "2GiB"),
+        ({"memory_limit": 8}, "memory_limit: is 8 bytes", "100M"),
+        ({"precision": "fp16"}, "precision: unknown value", "mean 'amp-fp16'"),
+        (
+            layers({"type": "MaxPool2d", "kernel_size": [3, 0]}),
+            "model.layers[0].kernel_size",
+            "is 0",
+        ),
+        (layers({"type": "MaxPool2d", "kernel_size": 0}), "model.layers[0].kernel_size", "greater"),
+        (layers({"type": "Conv1d", "padding": "sam"}), "model.layers[0].padding", "'same'"),
         ({"estimate": True}, "estimate:", "Remove it"),
         ({"loss": "mse"}, "loss:", "its own loss"),
         ({"labels": {"a:b": "c"}}, "labels.a:b:", "no colon"),

@@ -198,6 +198,15 @@ def allocates(gigabytes):
     return acting(lambda *_: torch.empty(gigabytes * 10**9, dtype=torch.uint8))
 
 
+def fills_the_heap():
+    def act(model, _):
+        while True:
+            model.kept.append(torch.ones(10))
+            model.kept.append(bytearray(50_000))
+
+    return acting(act)
+
+
 def fills_shared_memory():
     """Shared mappings escape the engine's own cap."""
     maps = []

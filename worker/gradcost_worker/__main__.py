@@ -46,6 +46,8 @@ def _stop_on_signals(service: Service) -> None:
         service.close(hand_back=False)
 
     signal.signal(signal.SIGINT, hand_back)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, hand_back)
     signal.signal(signal.SIGTERM, drain)
 
 

@@ -49,6 +49,7 @@ class Service:
             if self._next_request(0.05):
                 for slot in busy:
                     slot.close(hand_back=True)
+        self._database.close()
         self._broker.clear(worker.id, for_good=True)
 
     def close(self, hand_back: bool) -> None:

@@ -32,6 +32,13 @@ def limit_on(device: torch.device, request: Request) -> int | None:
     return min(filter(None, (host_bytes, request.spec.memory_limit)), default=None)
 
 
+def start_threads(count: int) -> None:
+    """Before the cap, which counts their stacks. OpenMP dies if it cannot make a thread."""
+    torch.set_num_threads(count)
+    if count > 1:
+        torch.ones(2**20)
+
+
 def cap_memory(device: torch.device, limit_bytes: int | None) -> None:
     """Make an allocation past the limit fail where it is made, with the user's traceback.
 

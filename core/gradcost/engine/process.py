@@ -8,7 +8,7 @@ import traceback
 from pathlib import Path
 
 from gradcost import wire
-from gradcost.engine.exhaustion import cap_memory, is_out_of_memory, limit_on
+from gradcost.engine.exhaustion import cap_memory, is_out_of_memory, limit_on, start_threads
 from gradcost.engine.measure import Progress
 from gradcost.engine.models import import_libraries
 from gradcost.engine.recorder.sources import is_users
@@ -43,6 +43,7 @@ def _run(request: wire.Request, folder: Path, progress: Progress) -> None:
         # Whatever a config says, a library model downloads nothing.
         vars(hub)["HF_HUB_OFFLINE"] = True
     device = device_of(spec).torch
+    start_threads(spec.threads)
     cap_memory(device, limit_on(device, request))
     result = run(request, progress)
     progress("writing the profile")

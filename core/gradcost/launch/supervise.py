@@ -22,6 +22,7 @@ from gradcost.spec import HfModel, Spec
 from gradcost.units import format_bytes
 
 _TICK_SECONDS = 0.2
+_IMPORT_SECONDS = 600
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,22 +84,26 @@ def _hub_config(launch: Launch) -> dict[str, Any] | None:
 
 
 def _watch(engine: EngineProcess, launch: Launch, limit_bytes: int) -> None:
+    _await_imports(engine, launch)
     started = checked = time.monotonic()
-    baseline_bytes = None
+    baseline_bytes = memory.resident_bytes(engine.pid) if engine.pid else 0
     while not engine.ended:
-        forked = engine.pid is not None
-        engine.poll(_TICK_SECONDS)
-        launch.tick(engine.progress or "starting the engine")
-        if not forked:  # Waiting for the fork server's imports is not the job's time.
-            started = time.monotonic()
-        if engine.ended or engine.pid is None:
-            continue
+        launch.tick(engine.progress or "running")
         _check_time(launch, started)
-        # The first progress comes after the imports, which the limit does not count.
-        if engine.progress and (baseline_bytes is None or time.monotonic() > checked + 0.1):
-            checked, used_bytes = time.monotonic(), memory.resident_bytes(engine.pid)
-            baseline_bytes = baseline_bytes or used_bytes
-            _check_memory(used_bytes - baseline_bytes, limit_bytes)
+        if engine.pid and time.monotonic() > checked + _TICK_SECONDS / 2:
+            checked = time.monotonic()
+            _check_memory(memory.resident_bytes(engine.pid) - baseline_bytes, limit_bytes)
+        engine.poll(_TICK_SECONDS)
+
+
+def _await_imports(engine: EngineProcess, launch: Launch) -> None:
+    """The first progress comes after them. They count against neither limit, warm or cold."""
+    deadline = time.monotonic() + _IMPORT_SECONDS
+    while not engine.ended and not (engine.progress and engine.pid):
+        launch.tick("starting the engine")
+        if time.monotonic() > deadline:
+            raise JobFailedError(f"torch did not load within {_IMPORT_SECONDS} s.", "timeout")
+        engine.poll(_TICK_SECONDS)
 
 
 def _check_time(launch: Launch, started: float) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from gradcost.spec.names import Place, RefusalError, brief, refuse_unknown_keys
+from gradcost.spec.section import choices_of
 
 
 def checked_arguments(
@@ -16,11 +17,20 @@ def checked_arguments(
     checked = {}
     for name, value in given.items():
         try:
-            checked[name] = _adapter(types[name]).validate_python(value)
+            checked[name] = _adapter(types[name]).validate_python(_respelled(value, types[name]))
         except ValidationError as error:
-            fault = fault_of(error.errors()[0] | {"input": value})
-            raise RefusalError(fault, *place, name) from None
+            # Of a union's complaints, the one from deepest inside the value is the telling one.
+            fault = max(error.errors(), key=_aptness)
+            raise RefusalError(fault_of(fault), *place, name) from None
     return checked
+
+
+def _respelled(value: object, annotation: object) -> object:
+    return value.lower() if isinstance(value, str) and choices_of(annotation) else value
+
+
+def _aptness(error: Mapping[str, Any]) -> tuple[int, bool]:
+    return len(error["loc"]), not error["type"].endswith(("_type", "_parsing"))
 
 
 def fault_of(error: Mapping[str, Any]) -> str:

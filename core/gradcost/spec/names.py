@@ -46,6 +46,10 @@ def refuse_unknown_keys(given: Iterable[str], valid: Collection[str], *place: st
 
 def nearest(typed: str, valid: Collection[str], cutoff: float = 0.5) -> str | None:
     folded = {_folded(name): name for name in valid}
+    # `fp16` is one letter from `fp64`, but means `amp-fp16`.
+    ending = [name for name in valid if name.endswith(f"-{typed.lower()}")]
+    if len(ending) == 1:
+        return ending[0]
     matches = difflib.get_close_matches(_folded(typed[:200]), folded, n=1, cutoff=cutoff)
     return folded[matches[0]] if matches else None
 

@@ -8,18 +8,23 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from gradcost.errors import SpecError, SpecTooLargeError
-from gradcost.spec.document import MAX_SPEC_BYTES, TOO_DEEP, Pairs, duplicate_key
+from gradcost.spec.document import MAX_DEPTH, MAX_SPEC_BYTES, TOO_DEEP, Pairs, duplicate_key
+from gradcost.spec.names import Place
 from gradcost.spec.root import Spec, parse_spec
 from gradcost.spec.yaml_text import load_yaml
 
 _SUFFIXES = {".json": "json", ".yaml": "yaml", ".yml": "yaml", ".toml": "toml"}
-# What copying from a web page or a chat brings along, and a parser's message does not name.
+# What copying from a web page or from Python brings along, and a parser's message does not name.
 _PASTED = {
     "\u00a0": "a no-break space. Retype it as an ordinary one.",
     "[\u201c\u201d]": "a curly quote. Retype it as a straight one.",
+    r"[:=] *\(\d+ *,": "a tuple. Write a list, in square brackets.",
     "^```": "a Markdown fence. Remove it.",
 }
-_TOML_TABLE = re.compile(r"^\s*\[+\s*([\w.\"-]+)\s*\]+\s*(#.*)?$", re.MULTILINE)
+_TOML_TABLE = re.compile(r"^(\[\[?) *([\w.\"-]+) *\]\]? *(?:#.*)?$", re.MULTILINE)
+_TOML_DEEP_KEY = re.compile(
+    rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_DEPTH}}}"""
+)
 _TOML_KEY = re.compile(r"^[\w.\"-]+\s*=", re.MULTILINE)
 
 
@@ -87,6 +92,9 @@ def _load_json(text: str) -> object:
 
 
 def _load_toml(text: str) -> object:
+    # tomllib takes memory by the square of a dotted key's length.
+    if _TOML_DEEP_KEY.search(text):
+        raise SpecError(TOO_DEEP)
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
@@ -95,11 +103,19 @@ def _load_toml(text: str) -> object:
         # tomllib names the line, or the end of the document, but not the key.
         position = re.search(r"line (\d+)", str(error))
         lines = text.split("\n")[: int(position[1]) if position else None]
-        before = "\n".join(line.strip() for line in lines)
-        table = [name for name, _ in _TOML_TABLE.findall(before)[-1:]]
-        key = [name.rstrip("= ") for name in _TOML_KEY.findall(before)[-1:]]
-        place = table if _TOML_TABLE.match(lines[-1]) else table + key
-        raise duplicate_key(tuple(place), f" at line {len(lines)}") from None
+        raise duplicate_key(_toml_place(lines), f" at line {len(lines)}") from None
+
+
+def _toml_place(lines: list[str]) -> Place:
+    """The path of the last key in these lines."""
+    text = "\n".join(line.strip() for line in lines)
+    tables = _TOML_TABLE.findall(text)
+    place: list[str | int] = [name for _, name in tables[-1:]]
+    if tables and tables[-1][0] == "[[":
+        place.append(tables.count(tables[-1]) - 1)
+    if not _TOML_TABLE.match(lines[-1].strip()):
+        place += [key.rstrip("= ") for key in _TOML_KEY.findall(text)[-1:]]
+    return tuple(place)
 
 
 _LOADERS: dict[str, Callable[[str], object]] = {

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
 from gradcost.errors import SpecError
 from gradcost.spec.arguments import fault_of
@@ -18,12 +18,19 @@ Implementation = Literal["loop", "foreach", "fused"]
 
 _MAX_NAME = 200
 _MAX_FAULTS = 10
+_LEAST_MEMORY_BYTES = 10**8
 
 
 def _as_text(value: object) -> object:
     if isinstance(value, bool):
         return str(value).lower()
     return str(value) if isinstance(value, int | float) else value
+
+
+def _roomy(limit_bytes: int) -> int:
+    if limit_bytes < _LEAST_MEMORY_BYTES:
+        raise ValueError(f"is {limit_bytes:,} bytes, too little to run torch in. Use 100M or more.")
+    return limit_bytes
 
 
 Name = Annotated[str, Field(min_length=1, max_length=_MAX_NAME), BeforeValidator(_as_text)]
@@ -64,7 +71,7 @@ class Spec(Section):
     steps: Annotated[Count, Field(le=10_000)] = 5
     estimate: bool = False
     time_limit_seconds: Annotated[Number, Field(gt=0)] | None = None
-    memory_limit: Size | None = None
+    memory_limit: Annotated[Size, AfterValidator(_roomy)] | None = None
     labels: Annotated[dict[LabelKey, LabelValue], Field(max_length=64)] = {}
 
     @property

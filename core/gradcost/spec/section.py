@@ -38,7 +38,7 @@ class Section(BaseModel):
         # A key with nothing after it, as YAML allows, means the default.
         fields = {key: value for key, value in fields.items() if value is not None}
         for key, value in fields.items():
-            if choices := _choices(cls.model_fields[key].annotation):
+            if choices := choices_of(cls.model_fields[key].annotation):
                 fields[key] = spelled(value, choices, "value", key)
         return fields
 
@@ -66,7 +66,7 @@ def by_kind(*sections: type[Section]) -> Callable[[object], object]:
     return validate
 
 
-def _choices(annotation: object) -> tuple[str, ...]:
+def choices_of(annotation: object) -> tuple[str, ...]:
     for option in (annotation, *get_args(annotation)):
         if get_origin(option) is Literal:
             return get_args(option)

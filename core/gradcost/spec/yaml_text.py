@@ -49,7 +49,7 @@ def load_yaml(text: str) -> object:
         return _Loader("").construct_document(roots[0])
     except yaml.MarkedYAMLError as error:
         raise SpecError(_syntax_fault(error, text)) from None
-    except (yaml.YAMLError, KeyError, TypeError, AttributeError, IndexError) as error:
+    except (yaml.YAMLError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
         # PyYAML raises the last four for a tag that does not suit its value, as in `!!bool 3`.
         raise SpecError(f"The spec is not valid YAML: {error}") from None
 
@@ -107,7 +107,9 @@ def _prepare(node: yaml.Node, place: Place) -> None:
             if key.value in seen:
                 raise duplicate_key(inner, f" at line {line}")
             seen.add(key.value)
-            if inner == ("name",) or place == ("labels",):
+            # Merged keys land in the mapping around the `<<`.
+            names = [part for part in inner if isinstance(part, str) and part != "<<"]
+            if (names == ["name"] and value.tag != _TAG + "null") or names[:-1] == ["labels"]:
                 value = _as_text(value)
             node.value[index] = (key if key.tag == _TAG + "merge" else _as_text(key), value)
             _prepare(value, inner)

@@ -1,7 +1,7 @@
 """A connection pool, with the differences between SQLite and Postgres settled in one place."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,10 @@ class Database:
         return sa.cast(sa.extract("epoch", sa.func.clock_timestamp()), sa.Double)
 
     def close(self) -> None:
+        """On SQLite this moves the write-ahead log into the main file, for those who copy it."""
+        if self.is_sqlite:
+            with suppress(StoreError), self.transaction() as connection:
+                connection.exec_driver_sql("PRAGMA wal_checkpoint(FULL)")
         self._engine.dispose()
 
 

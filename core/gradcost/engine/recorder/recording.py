@@ -121,7 +121,7 @@ class Recording:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             self._stack.close()
-        except RecordingError:
+        except Exception:
             # The block's own exception matters more than the loss of its figures.
             if error is None:
                 raise
