@@ -3,15 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from pydantic import TypeAdapter
-
 from gradcost.profile import Function, Kind, Phase
 
 _FIGURES = [name for name in Function.model_fields if name.endswith(("seconds", "bytes"))]
-_FUNCTIONS = TypeAdapter(list[Function])
+_FIELDS = set(Function.model_fields)
+_set = object.__setattr__
 
 
-@dataclass(eq=False)
+@dataclass(slots=True, eq=False)
 class Call:
     """One call of a module, a backward node, an op or a scope.
 
@@ -63,11 +62,42 @@ def merge_calls(calls: list[Call]) -> list[Function]:
         key = (parent, call.kind, call.name, call.module, call.source, call.phase)
         row = rows.get(key)
         if row is None:
-            # The fields that a function does not have are ignored when the row is validated.
-            row = rows[key] = {**vars(call), "id": len(rows), "parent": parent, "calls": 1}
+            row = rows[key] = _row(len(rows), parent, call)
         else:
             row["calls"] += 1
             for figure in _FIGURES:
                 row[figure] += getattr(call, figure)
         id_of[call] = row["id"]
-    return _FUNCTIONS.validate_python(list(rows.values()))
+    return [_function(row) for row in rows.values()]
+
+
+def _row(index: int, parent: int | None, call: Call) -> dict[str, Any]:
+    return {
+        "id": index,
+        "parent": parent,
+        "depth": call.depth,
+        "kind": call.kind,
+        "name": call.name,
+        "module": call.module,
+        "source": call.source,
+        "phase": call.phase,
+        "calls": 1,
+        "seconds": call.seconds,
+        "self_seconds": call.self_seconds,
+        "used_bytes": call.used_bytes,
+        "self_used_bytes": call.self_used_bytes,
+        "acquired_bytes": call.acquired_bytes,
+        "self_acquired_bytes": call.self_acquired_bytes,
+        "at_peak_bytes": call.at_peak_bytes,
+        "self_at_peak_bytes": call.self_at_peak_bytes,
+    }
+
+
+def _function(row: dict[str, Any]) -> Function:
+    """As unpickling would. Validating rows that were made here took a tenth of a recording."""
+    function = Function.__new__(Function)
+    _set(function, "__dict__", row)
+    _set(function, "__pydantic_fields_set__", _FIELDS)
+    _set(function, "__pydantic_extra__", None)
+    _set(function, "__pydantic_private__", None)
+    return function

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -22,13 +22,6 @@ from gradcost.engine.recorder.sources import Sources
 _FUSED_IN_EVAL = (nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer)
 
 
-class _Open(NamedTuple):
-    module: nn.Module
-    mark: Mark
-    span: private.Span
-    switched: bool
-
-
 class Hooks:
     def __init__(
         self, marks: Marks, sources: Sources, owners: Owners, device: torch.device
@@ -40,7 +33,8 @@ class Hooks:
         # The block may drop its gradients before it ends, so they are claimed as they appear.
         gradients = partial(owners.claims, device, gradients_only=True)
         self._lines = Lines(marks, sources, after_backward=partial(marks.claim, gradients))
-        self._open: list[_Open] = []
+        # Each running module, with its mark, its span, and whether it switched the mode.
+        self._open: list[tuple[nn.Module, Mark, private.Span, bool]] = []
 
     @property
     def saw_autograd_thread(self) -> bool:
@@ -66,23 +60,20 @@ class Hooks:
         if not private.profiler_is_on():
             self.saw_python_thread = True
             return
-        around = self._open[-1].mark if self._open else None
-        mark = Mark(
-            "module",
-            around.source if around and around.sealed else self._sources.of(sys._getframe(1)),
-            name=type(module).__name__,
-            module=self._path(module),
-            sealed=_is_sealed(module),
-        )
+        around = self._open[-1][1] if self._open else None
+        sealed, inherited = _is_sealed(module), around is not None and around.sealed
+        source = around.source if around and inherited else self._sources.of(sys._getframe(1))
+        mark = Mark("module", source, None, type(module).__name__, self._path(module), sealed)
         span = self._marks.span(mark)
-        self._open.append(_Open(module, mark, span, self._lines.switch(not mark.sealed)))
+        switched = not (sealed and inherited) and self._lines.switch(not sealed)
+        self._open.append((module, mark, span, switched))
         span.__enter__()
 
     def _leave(self, module: nn.Module, *_: Any) -> None:
         if is_compiling() or not private.profiler_is_on():
             return
         # Under torch.compile, one hook of a pair can run without the other.
-        if self._open and self._open[-1].module is module:
+        if self._open and self._open[-1][0] is module:
             self._close()
 
     def _close(self) -> None:
@@ -105,9 +96,9 @@ class Hooks:
 
 def _is_sealed(module: nn.Module) -> bool:
     """Whether all of a module's own ops belong to the line that called it."""
-    if private.is_compiled(module) or (not module.training and isinstance(module, _FUSED_IN_EVAL)):
+    if not module.training and isinstance(module, _FUSED_IN_EVAL):
         return True
-    return (
+    return private.is_compiled(module) or (
         type(module).__module__.startswith("torch.nn.modules.")
         and not private.has_pre_hooks(module)
         and "forward" not in module.__dict__

@@ -47,9 +47,9 @@ class Ledger:
         return sum(block.bytes for block in self.blocks())
 
     def assign(self, claims: Mapping[int, Claim]) -> None:
-        for address, claim in claims.items():
+        for address, (category, module, _) in claims.items():
             if block := self.live.get(address):
-                block.category, block.module = claim.category, claim.module
+                block.category, block.module = category, module
 
     def settle(self, claims: Mapping[int, Claim], storage_bytes: Mapping[int, int]) -> None:
         """Between steps: what no owner claims is `other`, and unreported storages are adopted."""
@@ -59,7 +59,7 @@ class Ledger:
             for address, block in self.live.items()
         }
         self.assign(claims)
-        sizes = {**storage_bytes, **{address: claim.bytes for address, claim in claims.items()}}
+        sizes = {**storage_bytes, **{address: size for address, (_, _, size) in claims.items()}}
         sizes |= {address: block.bytes for address, block in self.live.items()}
         self.adopted = []
         covered = 0
@@ -68,7 +68,7 @@ class Ledger:
             new_bytes = address + size - max(address, covered)
             covered = max(covered, address + size)
             if new_bytes > 0 and address not in self.live:
-                category, module, _ = claims.get(address, Claim("other", None, 0))
+                category, module, _ = claims.get(address, ("other", None, 0))
                 self.adopted.append(Block(new_bytes, category, module))
 
 

@@ -1,7 +1,6 @@
 """Know what a module is called, and which storages are parameters, gradients and the like."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 from weakref import WeakSet, ref
 
 import torch
@@ -13,10 +12,8 @@ from gradcost.printable import printable
 from gradcost.profile import Category
 
 
-class Claim(NamedTuple):
-    category: Category
-    module: str | None
-    bytes: int
+# What a storage is, whose it is, and its bytes.
+Claim = tuple[Category, str | None, int]
 
 
 class Owners:
@@ -42,7 +39,8 @@ class Owners:
         return entry is not None and entry[0]() is module
 
     def path(self, module: nn.Module) -> str | None:
-        return self._modules[id(module)][1] if self.knows(module) else None
+        entry = self._modules.get(id(module))
+        return entry[1] if entry is not None and entry[0]() is module else None
 
     def devices(self) -> set[torch.device]:
         return {tensor.device for buffers in (False, True) for tensor, _ in self._owned(buffers)}
@@ -53,8 +51,8 @@ class Owners:
         with private.without_torch_function():
             for tensor, category, path in self._gradients() if gradients_only else self._tensors():
                 for storage in storages_of(tensor):
-                    if storage.device == device:
-                        claims.setdefault(storage.address, Claim(category, path, storage.bytes))
+                    if storage.device == device and storage.address not in claims:
+                        claims[storage.address] = category, path, storage.bytes
         return claims
 
     def _owned(self, buffers: bool = False) -> Iterator[tuple[torch.Tensor, str | None]]:
@@ -66,8 +64,8 @@ class Owners:
 
     def _gradients(self) -> Iterator[tuple[torch.Tensor, Category, str | None]]:
         for parameter, path in self._owned():
-            if parameter.is_leaf and parameter.grad is not None:
-                yield parameter.grad, "gradients", path
+            if parameter.is_leaf and (gradient := parameter.grad) is not None:
+                yield gradient, "gradients", path
         for tensor in self._inputs:
             if tensor.is_leaf and tensor.grad is not None:
                 yield tensor.grad, "gradients", None

@@ -1,7 +1,6 @@
 """Find the memory behind a tensor. Views share a storage, so a storage is what gets counted."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 
@@ -10,21 +9,22 @@ from gradcost.engine.recorder import private
 _META = torch.device("meta")
 
 
-class Storage(NamedTuple):
+@dataclass(slots=True)
+class Storage:
     device: torch.device
     address: int
     bytes: int
     element_bytes: int
 
 
-def storages_of(tensor: torch.Tensor) -> Iterator[Storage]:
+def storages_of(tensor: torch.Tensor) -> list[Storage]:
+    found = []
     for part in private.dense_parts(tensor):
         try:
             storage = part.untyped_storage()
             device, size = storage.device, storage.nbytes()
-            if device == _META or not size:
-                continue
-            address = storage.data_ptr()
+            if size and device != _META:
+                found.append(Storage(device, storage.data_ptr(), size, part.element_size()))
         except (RuntimeError, ValueError):  # Lazy parameters and functorch's wrappers own none.
             continue
-        yield Storage(device, address, size, part.element_size())
+    return found

@@ -59,9 +59,10 @@ class Walk:
         del self._inside
 
     def _inside_one_thread(self, parent: Event, call: Call | None, place: Place) -> None:
+        folds = place.folds and call is not None
         for event in parent.children:
             name = event.name
-            if name in _PLUMBING and place.folds and call is not None:
+            if folds and name in _PLUMBING:
                 self._inside_one_thread(event, call, place)
             else:
                 (self._visits.get(name) or self._learn(event))(event, call, place)
