@@ -1,6 +1,8 @@
 """The call tree: nesting, totals, and which module and line a call belongs to."""
 
+import re
 import time
+from collections import Counter
 
 import pytest
 import torch
@@ -290,3 +292,27 @@ def test_a_scope_decorates_a_function_and_is_harmless_outside_a_recording():
     with gradcost.record() as r:
         make(), make()
     assert [(f.calls, f.used_bytes) for f in r.functions if f.name == "mine"] == [(2, 128)]
+
+
+@pytest.mark.filterwarnings("ignore:Anomaly Detection")
+def test_every_node_of_a_llama_has_the_line_that_anomaly_mode_gives_it():
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "vocab_size": 9}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=2, **sizes))
+    tokens = torch.ones(2, 5, dtype=torch.int64)
+    with torch.autograd.detect_anomaly():
+        nodes = [model(tokens, labels=tokens).loss.grad_fn]
+    for node in nodes:
+        nodes += {n for n, _ in node.next_functions if n is not None and n not in nodes}
+    expected = Counter()
+    for node in nodes:
+        if not node.name().endswith("AccumulateGrad"):
+            stack = "".join(node.metadata["traceback_"])
+            file, line = re.findall(r'File ".*/(transformers/.*)", line (\d+)', stack)[-1]
+            expected[node.name(), f"{file}:{line}"] += 1
+    with gradcost.record(model) as r:
+        model(tokens, labels=tokens).loss.backward()
+    ours = [c for c in r.calls if c.kind == "autograd" and c.name != "AccumulateGrad"]
+    assert Counter((call.name, call.source) for call in ours) == expected
+    assert expected.total() > 100

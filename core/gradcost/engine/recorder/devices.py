@@ -58,7 +58,7 @@ class Cpu:
         return platform.processor() or platform.machine()
 
     def profiler(self) -> profile:
-        return profile(profile_memory=True, use_kineto=True)
+        return private.host_profiler()
 
     def synchronize(self) -> None:
         pass

@@ -75,14 +75,16 @@ class Lines(TorchFunctionMode):
         builds_graph = bool(kwargs.get("create_graph"))
         self._passes.append(builds_graph)
         self.deepest_pass = max(self.deepest_pass, len(self._passes))
+        # torch takes a mode off while it handles a call. Recompute, hooks and custom backward
+        # functions need it on, unless that would skip a mode of the user's.
+        redispatch = None if private.mode_count() else _redispatch
+        sealed = redispatch is not None and not builds_graph
         try:
-            with self._marks.span(Mark("pass", source, "backward", sealed=not builds_graph)):
-                # torch takes a mode off while it handles a call. Recompute, hooks and custom
-                # backward functions need it on, unless that would skip a mode of the user's.
-                if _redispatch is None or private.mode_count():
+            with self._marks.span(Mark("pass", source, "backward", sealed=sealed)):
+                if redispatch is None:
                     return func(*args, **kwargs)
                 with self:
-                    return _redispatch(func, types, args, kwargs)
+                    return redispatch(func, types, args, kwargs)
         finally:
             self._passes.pop()
             if not self._passes:

@@ -19,7 +19,8 @@ class Mark(NamedTuple):
     phase: Phase | None = None
     name: str = ""
     module: str | None = None
-    # Of a module: its ops have its source, and so carry no marks. Of a pass: it builds no graph.
+    # Of a module: its ops have its source, and so carry no marks.
+    # Of a pass: an op that carries no mark makes no backward node.
     sealed: bool = False
 
 

@@ -11,7 +11,6 @@ from gradcost.engine.recorder.storages import storages_of
 from gradcost.printable import printable
 from gradcost.profile import Category
 
-
 # What a storage is, whose it is, and its bytes.
 Claim = tuple[Category, str | None, int]
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._C._profiler import RecordScope, _EventType, _RecordFunctionFast
+from torch._C._profiler import RecordScope, _EventType, _ExperimentalConfig, _RecordFunctionFast
 from torch.autograd.profiler import profile
 
 # A node of the profiler's event tree: name, children, start_time_ns, end_time_ns, start_tid,
@@ -35,6 +35,12 @@ SPAN_OPS = (
 )
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def host_profiler() -> profile:
+    # Correlation only serves to link kernels to ops.
+    config = _ExperimentalConfig(disable_external_correlation=True)
+    return profile(profile_memory=True, use_kineto=True, experimental_config=config)
 
 
 def event_tree(profiler: profile) -> list[Event]:

@@ -22,6 +22,8 @@ _PLUMBING_OPS = (
     "resolve_conj resolve_neg result_type select slice squeeze t transpose unsqueeze view"
 )
 _PLUMBING = {"detach", *(f"aten::{name}" for name in _PLUMBING_OPS.split())}
+# What the other views end in. It holds no event itself.
+_INNERMOST_VIEW = "aten::as_strided"
 _ACCUMULATE = "torch::autograd::AccumulateGrad"
 _SCRIPTED = "DifferentiableGraphBackward"
 
@@ -62,10 +64,10 @@ class Walk:
         folds = place.folds and call is not None
         for event in parent.children:
             name = event.name
-            if folds and name in _PLUMBING:
-                self._inside_one_thread(event, call, place)
-            else:
+            if not (folds and name in _PLUMBING):
                 (self._visits.get(name) or self._learn(event))(event, call, place)
+            elif name != _INNERMOST_VIEW:
+                self._inside_one_thread(event, call, place)
 
     def _inside_with_device(self, parent: Event, call: Call | None, place: Place) -> None:
         """The same, with kernels to add up, and other threads' events to merge in by time."""
@@ -102,6 +104,8 @@ class Walk:
         elif private.is_users_span(event):
             phase: Phase | None = "optimizer" if name.startswith(private.OPTIMIZER_PREFIX) else None
             visit = partial(self._span, Mark("scope", None, phase, printable(name)))
+        elif name.startswith("aten::"):
+            visit = partial(self._aten, name)
         else:
             visit = partial(self._script if private.is_script(event) else self._op, name)
         self._visits[name] = visit
@@ -177,16 +181,22 @@ class Walk:
         self._op(name, event, parent, place)
         self._origins.add_script(self._thread, position, self.calls[index])
 
+    def _aten(self, name: str, event: Event, parent: Call | None, place: Place) -> None:
+        call = self._open("op", name, event, parent, place)
+        # Where views fold, either no node is made or the op around this one has its number.
+        if not place.folds:
+            self._origins.add(self._thread, event.extra_fields.sequence_number, call)
+            place = Place(place.module, place.source, place.phase, place.op or object(), True)
+        self._inside(event, call, place)
+
     def _op(self, name: str, event: Event, parent: Call | None, place: Place) -> None:
+        """A custom function or op, or a compiled region: it may hold any code."""
         call = self._open("op", name, event, parent, place)
         first_child = len(self.calls)
-        if place.folds and parent is not None and parent.kind == "op":
-            # Inside an ATen op, whose number covers the nodes of all that it calls.
-            self._inside(event, call, place)
-            return
         self._origins.add(self._thread, event.extra_fields.sequence_number, call)
-        op, is_aten = place.op or object(), name.startswith("aten::")
-        self._inside(event, call, Place(place.module, place.source, place.phase, op, is_aten))
+        self._inside(
+            event, call, Place(place.module, place.source, place.phase, place.op or object())
+        )
         if call.source is None and first_child < len(self.calls):
             # `Function.apply` passes no mode, so a custom function takes its first line.
             call.source = self.calls[first_child].source
