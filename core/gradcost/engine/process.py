@@ -79,4 +79,4 @@ def _is_ours(summary: traceback.TracebackException, has_users_frames: bool) -> b
 def _way_out(request: wire.Request) -> str:
     limit = limit_on(device_of(request.spec).torch, request)
     room = f"the {format_bytes(limit)} that it may use" if limit else "the device's memory"
-    return f"The job does not fit in {room}. Use a smaller batch, accumulate, or a lower precision."
+    return f"The job does not fit in {room}. Use a smaller batch or model, or a lower precision."
