@@ -21,16 +21,21 @@ def _missing(server, variable, error):
 
 
 @contextmanager
-def postgres_database():
+def postgres_database(encoding="UTF8"):
     url = sa.make_url(POSTGRES_URL).set(drivername="postgresql+psycopg")
-    engine = sa.create_engine(url, isolation_level="AUTOCOMMIT", poolclass=sa.NullPool)
+    options = {"client_encoding": "utf8"}
+    engine = sa.create_engine(
+        url, isolation_level="AUTOCOMMIT", poolclass=sa.NullPool, connect_args=options
+    )
     name = f"gradcost_test_{secrets.token_hex(6)}"
     try:
         admin = engine.connect()
     except sa.exc.OperationalError as error:
         _missing("Postgres", "GRADCOST_TEST_POSTGRES_URL", error)
     with admin:
-        admin.exec_driver_sql(f"CREATE DATABASE {name} ENCODING 'UTF8' TEMPLATE template0")
+        admin.exec_driver_sql(
+            f"CREATE DATABASE {name} ENCODING '{encoding}' LOCALE 'C' TEMPLATE template0"
+        )
         try:
             yield url.set(drivername="postgresql", database=name).render_as_string(False)
         finally:

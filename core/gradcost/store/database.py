@@ -24,7 +24,8 @@ class Database:
             self._engine = sa.create_engine(self.url, connect_args={"timeout": _BUSY_SECONDS})
             sa.event.listen(self._engine, "connect", _configure_sqlite)
         else:
-            arguments = {"connect_timeout": 10}
+            # Without an encoding, a SQL_ASCII database would give its text as bytes.
+            arguments = {"connect_timeout": 10, "client_encoding": "utf8"}
             self._engine = sa.create_engine(self.url, pool_pre_ping=True, connect_args=arguments)
             sa.event.listen(self._engine, "connect", _configure_postgres)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gradcost.engine.models import factory, hf, layers, vision, zoo
-from gradcost.engine.models.extras import import_extra
+from gradcost.engine.models.extras import LIBRARIES, import_extra
 from gradcost.engine.models.workload import Workload
 from gradcost.spec import Spec, ZooModel
 from gradcost.wire import Request
@@ -20,13 +20,14 @@ _BUILDERS: dict[str, Callable[[Any, Request], Workload]] = {
     "torchvision": vision.build_torchvision,
     "python": factory.build,
 }
-_EXTRAS = {"hf": "hf", "timm": "timm", "torchvision": "torchvision"}
 
 
 def import_libraries(spec: Spec) -> None:
     """Import what the model needs before measuring starts, whether or not it was preloaded."""
     is_gpt2 = isinstance(spec.model, ZooModel) and spec.model.name == "gpt2"
-    if extra := "hf" if is_gpt2 else _EXTRAS.get(spec.model.kind):
+    # A library's kind and its extra have one name.
+    extra = "hf" if is_gpt2 else spec.model.kind
+    if extra in LIBRARIES:
         import_extra(extra)
 
 

@@ -15,20 +15,14 @@ from gradcost.spec.names import advice, nearest
 from gradcost.wire import Request
 
 _DEFAULT_SEQ_LEN = 128
-# In the order in which they are tried when the spec names no task.
-_MAPPINGS = {
-    "seq2seq": "SEQ_TO_SEQ_CAUSAL_LM",
-    "masked-lm": "MASKED_LM",
-    "causal-lm": "CAUSAL_LM",
-    "image-classification": "IMAGE_CLASSIFICATION",
-    "sequence-classification": "SEQUENCE_CLASSIFICATION",
-}
-_AUTO_CLASSES = {
-    "seq2seq": "AutoModelForSeq2SeqLM",
-    "masked-lm": "AutoModelForMaskedLM",
-    "causal-lm": "AutoModelForCausalLM",
-    "image-classification": "AutoModelForImageClassification",
-    "sequence-classification": "AutoModelForSequenceClassification",
+# Each task's name in transformers' mappings and in its auto classes, in the order in which tasks
+# are tried when the spec names none.
+_TASKS = {
+    "seq2seq": ("SEQ_TO_SEQ_CAUSAL_LM", "Seq2SeqLM"),
+    "masked-lm": ("MASKED_LM", "MaskedLM"),
+    "causal-lm": ("CAUSAL_LM", "CausalLM"),
+    "image-classification": ("IMAGE_CLASSIFICATION", "ImageClassification"),
+    "sequence-classification": ("SEQUENCE_CLASSIFICATION", "SequenceClassification"),
 }
 # Read by transformers, though no config class has them as attributes of its own.
 _ALWAYS_KNOWN = {
@@ -54,7 +48,7 @@ def build(section: HfModel, request: Request) -> Workload:
     _fill_token_ids(config, task)
     seed_everything(spec.seed)
     # The dtype of the published weights is ignored: the spec's precision decides.
-    model = getattr(transformers, _AUTO_CLASSES[task]).from_config(
+    model = getattr(transformers, f"AutoModelFor{_TASKS[task][1]}").from_config(
         config, dtype=torch.float32, trust_remote_code=False
     )
     seq_len = _seq_len(model, config, task, section.seq_len)
@@ -99,7 +93,7 @@ def _task(transformers: Any, config: Any, task: str | None) -> str:
     auto = transformers.models.auto.modeling_auto
     classes = {
         name: getattr(auto, f"MODEL_FOR_{mapping}_MAPPING_NAMES").get(config.model_type)
-        for name, mapping in _MAPPINGS.items()
+        for name, (mapping, _) in _TASKS.items()
     }
     possible = [name for name, model_class in classes.items() if model_class]
     if not possible or (task and task not in possible):
