@@ -30,7 +30,7 @@ _UNMARKED = frozenset(
         *(getattr(torch.Tensor, name) for name in _METHODS.split()),
     ]
 )
-# Absent from torch 2.11, where a backward pass has lines of its own only inside modules.
+# New in torch 2.13. Before, a backward pass has lines of its own only inside modules.
 _redispatch = getattr(torch.overrides, "redispatch_function", None)
 
 
