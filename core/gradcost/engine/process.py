@@ -62,18 +62,18 @@ def _failure(error: BaseException, request: wire.Request) -> Failure:
     if is_out_of_memory(error):
         kind, message = "out_of_memory", f"{_way_out(request)} {message}"
     else:
-        kind = "internal_error" if _is_ours(summary, bool(users)) else "model_error"
-    if kind != "internal_error" and users:
+        kind = "model_error" if users or _came_from_model(summary) else "internal_error"
+    if users:
         # Between the user's frames lie the recorder's hooks and torch's module plumbing.
         summary.stack[:] = users + summary.stack[summary.stack.index(users[-1]) + 1 :][-1:]
     text = "".join(summary.format())[-_MAX_TRACEBACK:]
     return Failure(kind=kind, message=printable(message), traceback=printable(text))
 
 
-def _is_ours(summary: traceback.TracebackException, has_users_frames: bool) -> bool:
+def _came_from_model(summary: traceback.TracebackException) -> bool:
     """The model is at fault if the error came from building it or from running its step."""
     places = {Path(frame.filename).parts[-2:] for frame in summary.stack}
-    return not has_users_frames and not places & {("engine", "step.py"), ("models", "__init__.py")}
+    return bool(places & {("engine", "step.py"), ("models", "__init__.py")})
 
 
 def _way_out(request: wire.Request) -> str:

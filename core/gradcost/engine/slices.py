@@ -6,10 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gradcost.engine.models import Workload
+from gradcost.engine.models.workload import IGNORED_LABEL, Workload
 from gradcost.errors import SpecError
-
-_IGNORED_LABEL = -100
 
 
 class Slice(NamedTuple):
@@ -55,14 +53,14 @@ def _terms(piece: Workload, samples: int) -> float:
     """What the slice's mean loss was divided by, up to a factor that all slices share."""
     loss, target = piece.loss, piece.target
     if loss is not None and _is_classes(target):
-        kept = target[target != getattr(loss, "ignore_index", _IGNORED_LABEL)]
+        kept = target[target != getattr(loss, "ignore_index", IGNORED_LABEL)]
         weight = loss.weight if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) else None
         return float(len(kept) if weight is None else weight[kept].sum())
     labels = piece.inputs.get("labels") if isinstance(piece.inputs, Mapping) else None
     if loss is None and isinstance(labels, Tensor) and _is_classes(labels):
         # A causal language model predicts every label but the first.
         causal = any(word in type(piece.model).__name__ for word in ("CausalLM", "LMHead"))
-        return float(((labels[..., 1:] if causal else labels) != _IGNORED_LABEL).sum())
+        return float(((labels[..., 1:] if causal else labels) != IGNORED_LABEL).sum())
     return samples
 
 

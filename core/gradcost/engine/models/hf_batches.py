@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_IGNORED = -100
+from gradcost.engine.models.workload import IGNORED_LABEL
 
 
 def _tokens(config: Any, batch_size: int, seq_len: int) -> Tensor:
@@ -28,7 +28,7 @@ def _causal(config: Any, batch_size: int, seq_len: int) -> dict[str, Tensor]:
 
 def _masked(config: Any, batch_size: int, seq_len: int) -> dict[str, Tensor]:
     tokens = _tokens(config, batch_size, seq_len)
-    labels = torch.full_like(tokens, _IGNORED)
+    labels = torch.full_like(tokens, IGNORED_LABEL)
     # Every seventh token is about BERT's 15%.
     labels[:, ::7] = tokens[:, ::7]
     return {"input_ids": tokens, "labels": labels}

@@ -13,6 +13,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 from gradcost.errors import SpecError
 from gradcost.spec.names import advice
 
+# The label that torch's and Hugging Face's losses leave out.
+IGNORED_LABEL = -100
+
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:

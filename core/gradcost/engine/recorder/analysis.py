@@ -50,10 +50,10 @@ def analyse(
         )
     strays = list(private.on_host([event for event in roots if event is not root]))
     kernel_ns = device.kernel_ns(profiler)
-    notes = [_THREADS] if hooks.saw_python_thread else []
     walk = Walk(marks, changes, kernel_ns, partial(threads.forward_threads, profiler))
     launched_ns = kernel_ns.total() if kernel_ns else 0
     walk.run(root, strays, threaded=kernel_ns is not None or hooks.saw_autograd_thread)
+    notes = [_THREADS] if hooks.saw_python_thread or changes.unseen_frees else []
     if kernel_ns is not None and changes.log:
         notes += _kernel_notes(launched_ns, unclaimed_ns=kernel_ns.total())
     peak = Peak(changes.resident, changes.log)
@@ -67,7 +67,7 @@ def analyse(
         peak=peak,
         at_peak_sites=largest_sites(bytes_by_origin(peak.alive)),
         wall_seconds=(root.end_time_ns - root.start_time_ns) / 1e9,
-        notes=list(dict.fromkeys(notes + _notes(changes, device))),
+        notes=notes + _device_notes(changes),
     )
 
 
@@ -79,9 +79,8 @@ def _kernel_notes(launched_ns: int, unclaimed_ns: int) -> list[str]:
     return [note] if share >= 0.01 else []
 
 
-def _notes(changes: Changes, device: Device) -> list[str]:
-    notes = [_THREADS] if changes.unseen_frees else []
+def _device_notes(changes: Changes) -> list[str]:
     # Work on a GPU always makes a few small tensors on the host.
-    if others := sorted(str(other) for other in changes.other_devices if other.type != "cpu"):
-        notes.append(f"The code also allocated on {', '.join(others)}. Only {device.torch} counts.")
-    return notes
+    others = sorted(str(other) for other in changes.other_devices if other.type != "cpu")
+    note = f"The code also allocated on {', '.join(others)}. Only {changes.device} counts."
+    return [note] if others else []
