@@ -8,8 +8,11 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from gradcost.client import Client
+    from gradcost.engine.checkpoint import CheckpointPlan, plan_checkpoints
     from gradcost.engine.recorder import Recording, memory_report, record, scope
     from gradcost.errors import (
+        BudgetError,
+        CheckpointError,
         GradcostError,
         JobFailedError,
         RecordingError,
@@ -23,6 +26,9 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "BudgetError",
+    "CheckpointError",
+    "CheckpointPlan",
     "Client",
     "GradcostError",
     "JobFailedError",
@@ -33,12 +39,16 @@ __all__ = [
     "Spec",
     "SpecError",
     "memory_report",
+    "plan_checkpoints",
     "read_spec",
     "record",
     "scope",
 ]
 
 _HOMES = {
+    "BudgetError": "errors",
+    "CheckpointError": "errors",
+    "CheckpointPlan": "engine.checkpoint",
     "Client": "client",
     "GradcostError": "errors",
     "JobFailedError": "errors",
@@ -49,6 +59,7 @@ _HOMES = {
     "Spec": "spec",
     "SpecError": "errors",
     "memory_report": "engine.recorder",
+    "plan_checkpoints": "engine.checkpoint",
     "read_spec": "spec.reader",
     "record": "engine.recorder",
     "scope": "engine.recorder",

@@ -40,6 +40,22 @@ class RecordingError(GradcostError):
     kind = "unmeasurable"
 
 
+class CheckpointError(GradcostError):
+    """A checkpoint plan cannot be made, loaded or followed."""
+
+    kind = "checkpoint_error"
+
+
+class BudgetError(CheckpointError):
+    """No plan keeps the step within its budget."""
+
+    kind = "over_budget"
+
+    def __init__(self, message: str, lowest_peak_bytes: int | None = None) -> None:
+        super().__init__(message)
+        self.lowest_peak_bytes = lowest_peak_bytes
+
+
 class SettingError(GradcostError):
     """A flag or an environment variable has an unusable value."""
 

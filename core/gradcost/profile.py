@@ -105,6 +105,32 @@ class Check(Value):
     note: str | None
 
 
+class ModulePlan(Value):
+    """What a checkpoint plan does with the values that one module's own ops make."""
+
+    module: str | None
+    kept_bytes: int | None
+    dropped_bytes: int | None
+    recomputed_ops: int | None
+
+
+class CheckpointSummary(Value):
+    """A profile's `strategy` under checkpointing. Its peaks are step peaks."""
+
+    kind: Literal["checkpoint"] = "checkpoint"
+    method: Literal["ops", "blocks"]
+    policy: str | None
+    step_budget_bytes: int | None
+    plain_peak_bytes: int | None
+    predicted_peak_bytes: int | None
+    measured_peak_bytes: int
+    forward_ops: int | None
+    recomputed_ops: int | None
+    extra_forwards: float | None
+    modules: list[ModulePlan]
+    notes: list[str]
+
+
 class Profile(Value):
     format: int
     spec: Spec

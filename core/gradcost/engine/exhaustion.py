@@ -1,14 +1,20 @@
 """Cap the engine's memory, and recognise the many ways in which running out is reported."""
 
 import errno
+import gc
 import re
 import resource
+import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
 from gradcost.wire import Request
+
+T = TypeVar("T")
 
 _MESSAGES = re.compile(
     r"can't allocate memory|not enough memory|out of memory|bad_alloc|Cannot allocate memory"
@@ -25,6 +31,18 @@ def is_out_of_memory(error: BaseException | None) -> bool:
         return True
     said = isinstance(error, RuntimeError) and _MESSAGES.search(str(error))
     return bool(said) or is_out_of_memory(error.__cause__)
+
+
+def unless_out_of_memory(attempt: Callable[[], T]) -> T | None:
+    try:
+        return attempt()
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        # The frames hold what the attempt had allocated.
+        traceback.clear_frames(error.__traceback__)
+    gc.collect()
+    return None
 
 
 def limit_on(device: torch.device, request: Request) -> int | None:

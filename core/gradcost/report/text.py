@@ -1,10 +1,11 @@
 """The short report that a terminal shows."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TypeVar
 
-from gradcost.profile import Category, Function, Profile, Site
+from gradcost.profile import Category, Check, CheckpointSummary, Function, Profile, Site
+from gradcost.report.plan import plan_headline, plan_table
+from gradcost.report.table import inert, table
 from gradcost.report.totals import Total, by_line, by_module, module_title
 from gradcost.units import format_bytes, format_seconds
 
@@ -12,14 +13,17 @@ K = TypeVar("K")
 
 _TOP = 8
 _BAR = 30
-_WIDEST = 60
 
 
 def profile_text(profile: Profile) -> str:
     memory = profile.memory
+    is_planned = profile.strategy["kind"] == "checkpoint"
+    plan = CheckpointSummary.model_validate(profile.strategy) if is_planned else None
+    head = [_headline(profile), *([plan_headline(plan), _check(profile.check)] if plan else [])]
     parts = [
-        _headline(profile),
+        "\n".join(head),
         _composition(memory.at_peak),
+        plan and plan_table(plan),
         _leaks(memory.leak_sites),
         *_rankings(memory.at_peak_sites, profile.functions, profile.notes),
     ]
@@ -52,7 +56,7 @@ def _headline(profile: Profile) -> str:
     ]
     spread = " to ".join(format_seconds(pick(time.samples_seconds)) for pick in (min, max))
     lines = [
-        f"{_inert(spec.name)}: {', '.join(str(part) for part in setup if part)}",
+        f"{inert(spec.name)}: {', '.join(str(part) for part in setup if part)}",
         "",
         f"Peak  {format_bytes(memory.peak_bytes)} in the {memory.peak_phase} phase: "
         f"{format_bytes(memory.resident_bytes)} resident + "
@@ -69,6 +73,11 @@ def _headline(profile: Profile) -> str:
     return "\n".join(lines)
 
 
+def _check(check: Check) -> str:
+    verdict = {True: "passed", False: "FAILED", None: "not run"}[check.passed]
+    return f"Check {verdict}: {inert(check.note or '')}"
+
+
 def _composition(at_peak: Mapping[Category, int]) -> str:
     peak = sum(at_peak.values())
     rows = [
@@ -76,7 +85,7 @@ def _composition(at_peak: Mapping[Category, int]) -> str:
         for category, count in sorted(at_peak.items(), key=lambda item: -item[1])
         if count
     ]
-    return _table(("At the peak", "bytes", "share", ""), "<>><", rows)
+    return table(("At the peak", "bytes", "share", ""), "<>><", rows)
 
 
 def _leaks(sites: list[Site]) -> str:
@@ -89,7 +98,7 @@ def _leaks(sites: list[Site]) -> str:
         )
         for site in sites[:_TOP]
     ]
-    return _table(("Leaked by", "a step", "module", "source"), "<><<", rows)
+    return table(("Leaked by", "a step", "module", "source"), "<><<", rows)
 
 
 def _rankings(sites: list[Site], functions: list[Function], notes: list[str]) -> list[str]:
@@ -100,8 +109,8 @@ def _rankings(sites: list[Site], functions: list[Function], notes: list[str]) ->
     ]
     figures = ("at peak", "time", "used")
     return [
-        _table(("Top modules", "count", *figures), "<>>>>", modules),
-        _table(("Top functions", "phase", "calls", *figures, "where"), "<<>>>><", lines),
+        table(("Top modules", "count", *figures), "<>>>>", modules),
+        table(("Top functions", "phase", "calls", *figures, "where"), "<<>>>><", lines),
         "\n".join(f"Note: {note}" for note in notes),
     ]
 
@@ -124,23 +133,3 @@ def _figures(total: Total) -> tuple[str, ...]:
         format_seconds(total.seconds),
         format_bytes(total.used_bytes),
     )
-
-
-def _table(header: Sequence[str], alignment: str, rows: Sequence[Sequence[str]]) -> str:
-    if not rows:
-        return ""
-    cells = [[_cell(text) for text in row] for row in (header, *rows)]
-    for row in cells[1:]:
-        row[0] = f"  {row[0]}"
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    formats = [f"{side}{width}" for side, width in zip(alignment, widths, strict=True)]
-    return "\n".join("  ".join(map(format, row, formats)).rstrip() for row in cells)
-
-
-def _cell(text: str) -> str:
-    return _inert(text if len(text) <= _WIDEST else f"...{text[3 - _WIDEST :]}")
-
-
-def _inert(text: str) -> str:
-    """Names come from users' code and specs, and must not steer the terminal."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", "?", text)

@@ -34,7 +34,7 @@ def by_module(functions: list[Function], sites: list[Site]) -> dict[str, Total]:
     classes = {f.module: f.name for f in reversed(functions) if f.kind == "module"}
     families: dict[tuple[str | None, str | None], list[str | None]] = defaultdict(list)
     for path in dict.fromkeys([f.module for f in functions] + [site.module for site in sites]):
-        families[path and _pattern(path), classes.get(path)].append(path)
+        families[path and pattern_of(path), classes.get(path)].append(path)
     totals: dict[str, Total] = {}
     total_of: dict[str | None, Total] = {}
     for (pattern, class_name), paths in families.items():
@@ -66,7 +66,7 @@ def by_line(functions: list[Function]) -> dict[Line, Total]:
     return totals
 
 
-def _pattern(path: str) -> str:
+def pattern_of(path: str) -> str:
     return ".".join("*" if part.isdigit() else part for part in path.split("."))
 
 

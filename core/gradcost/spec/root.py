@@ -1,7 +1,7 @@
 """The spec as a whole: its top-level fields, their defaults and the rules between them."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
@@ -12,6 +12,8 @@ from gradcost.spec.models import LayersModel, Model, PythonModel, TimmModel, Tor
 from gradcost.spec.names import RefusalError, dotted
 from gradcost.spec.section import Count, Integer, Number, Section, Size
 from gradcost.spec.strategies import Plain, Strategy
+
+S = TypeVar("S", bound=Section)
 
 Precision = Literal["fp32", "fp64", "bf16", "amp-bf16", "amp-fp16"]
 Implementation = Literal["loop", "foreach", "fused"]
@@ -117,6 +119,12 @@ class Spec(Section):
                 "gradients. Remove one of the two.",
                 "optimizer",
             )
+        if not self.backward and self.strategy.kind != "plain":
+            raise RefusalError(
+                f"is {self.strategy.kind}, but backward is false, so it would have nothing to do. "
+                "Remove one of the two.",
+                "strategy",
+            )
         if self.batch_size is not None and self.accumulate > self.batch_size:
             raise RefusalError(
                 f"is {self.accumulate}, but the batch has {self.batch_size} samples. "
@@ -134,8 +142,13 @@ class Spec(Section):
 def parse_spec(document: object) -> Spec:
     """Validate plain data as a spec. Each line of the error starts with a field's path."""
     check_document(document)
+    return parse_section(Spec, document)
+
+
+def parse_section(section: type[S], fields: object) -> S:
+    """Also for a library function's keywords, which get the spec's rules and errors."""
     try:
-        return Spec.model_validate(document)
+        return section.model_validate(fields)
     except ValidationError as error:
         raise SpecError("\n".join(map(_line, error.errors()[:_MAX_FAULTS]))) from None
 

@@ -1,10 +1,41 @@
 """The ways to run a step."""
 
-from typing import Annotated, Literal
+import re
+from fractions import Fraction
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field, model_validator
 
+from gradcost.spec.names import RefusalError, brief
 from gradcost.spec.section import Section, by_kind
+from gradcost.units import parse_size
+
+Policy = Literal["memory", "speed", "tarjan", "collection"]
+
+_SHARE = re.compile(r"(\d{1,6}(\.\d{0,12})?|\.\d{1,12})\s*%")
+
+
+def _budget(given: object) -> int | str:
+    """Bytes, or a share as it is stored: `50%`."""
+    if isinstance(given, str | int | float) and not isinstance(given, bool):
+        if (share := _SHARE.fullmatch(str(given).strip())) and Fraction(share[1]):
+            return f"{share[1]}%"
+        is_fraction = isinstance(given, float) and 0 < given <= 1
+        if not (is_fraction or "%" in str(given)) and 0 < (size := parse_size(given)) <= 2**62:
+            return size
+    raise ValueError(
+        "should be a size such as 2GiB, or a share of the plain step such as 50%, "
+        f"above zero, but is {brief(given)}."
+    )
+
+
+StepBudget = Annotated[int | str, BeforeValidator(_budget)]
+
+
+def budget_bytes(budget: int | str, plain_peak_bytes: int) -> int:
+    return (
+        budget if isinstance(budget, int) else int(Fraction(budget[:-1]) * plain_peak_bytes / 100)
+    )
 
 
 class Plain(Section):
@@ -13,4 +44,42 @@ class Plain(Section):
     kind: Literal["plain"] = "plain"
 
 
-Strategy = Annotated[Plain, BeforeValidator(by_kind(Plain))]
+class Checkpoint(Section):
+    """Drop values in the forward pass and recompute them in backward, by a policy or to a budget."""
+
+    kind: Literal["checkpoint"] = "checkpoint"
+    policy: Policy | None = None
+    keep: Annotated[list[str], Field(min_length=1)] | None = None
+    step_budget: StepBudget | None = None
+
+    @classmethod
+    def _respelled(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        keep = fields.get("keep")
+        keep = [keep] if isinstance(keep, str | int) else keep
+        if isinstance(keep, list | tuple):
+            for place, name in enumerate(keep):
+                if isinstance(name, float):
+                    raise RefusalError(f"was read as the number {name}. Quote it.", "keep", place)
+            # The children of a Sequential have numbers for names.
+            fields["keep"] = [str(name) if type(name) is int else name for name in keep]
+        return fields
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.step_budget is not None:
+            for field in ("policy", "keep"):
+                if getattr(self, field) is not None:
+                    raise RefusalError("is given, and so is step_budget. Keep one.", field)
+            return self
+        # Through `__dict__`, because the instance is already frozen.
+        self.__dict__["policy"] = self.policy or ("collection" if self.keep else "memory")
+        if self.policy == "collection" and not self.keep:
+            raise RefusalError("is missing. Name the modules whose outputs are kept.", "keep")
+        if self.policy != "collection" and self.keep:
+            raise RefusalError(f"is for the policy collection, not {self.policy}.", "keep")
+        return self
+
+
+Strategy = Annotated[
+    Plain | Checkpoint, Field(discriminator="kind"), BeforeValidator(by_kind(Plain, Checkpoint))
+]

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -39,6 +40,12 @@ class Hooks:
     @property
     def saw_autograd_thread(self) -> bool:
         return self._lines.deepest_pass > private.MOST_NESTED_PASSES
+
+    def place_of(self, frame: FrameType) -> tuple[str | None, str | None]:
+        """The module and the line to which an op would belong if it ran in this frame."""
+        marks = [mark for _, mark, _, _ in self._open]
+        module = next((mark.module for mark in reversed(marks) if mark.module is not None), None)
+        return module, marks[-1].source if marks and marks[-1].sealed else self._sources.of(frame)
 
     @contextmanager
     def installed(self) -> Iterator[None]:

@@ -12,9 +12,9 @@ from gradcost.profile import Phase
 
 
 class Mark(NamedTuple):
-    """`module` and `scope` become calls. `line` and `pass` only say where the ops inside are."""
+    """`module` and `scope` become calls. The others only say where the ops inside are."""
 
-    kind: Literal["module", "scope", "line", "pass"]
+    kind: Literal["module", "scope", "line", "pass", "redo"]
     source: str | None = None
     phase: Phase | None = None
     name: str = ""

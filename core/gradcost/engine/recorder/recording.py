@@ -3,8 +3,9 @@
 import gc
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Self, get_args
 
 import torch
@@ -52,6 +53,7 @@ class Recording:
         self._hooked = hooked
         self._marks = Marks()
         self._stack = ExitStack()
+        self._hooks: Hooks | None = None
         self._analysis: Analysis | None = None
 
     @property
@@ -111,7 +113,7 @@ class Recording:
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            stack.enter_context(self._alone())
+            stack.enter_context(alone(self))
             stack.enter_context(collector_paused())
             self._analysis, self._marks = None, Marks()
             stack.enter_context(self._watching())
@@ -127,26 +129,6 @@ class Recording:
                 raise
 
     @contextmanager
-    def _alone(self) -> Iterator[None]:
-        global _running
-        if not _turn.acquire(blocking=False):
-            raise RecordingError(
-                "A recording is already running, and torch allows one at a time. "
-                "To measure a part of it, use gradcost.scope(name)."
-            )
-        try:
-            if private.profiler_is_on():
-                raise RecordingError(
-                    "torch.profiler is running, and torch allows one profiler at a time. "
-                    "Record outside its block."
-                )
-            _running = self
-            yield
-        finally:
-            _running = None
-            _turn.release()
-
-    @contextmanager
     def _watching(self) -> Iterator[None]:
         device, marks = self._device, self._marks
         device.synchronize()
@@ -156,7 +138,11 @@ class Recording:
         hooks = Hooks(marks, self._sources, self._owners, device.torch)
         with _profiling(device) as profiler, private.Span(_ROOT):
             with hooks.installed() if self._hooked else ExitStack():
-                yield
+                self._hooks = hooks if self._hooked else None
+                try:
+                    yield
+                finally:
+                    self._hooks = None
             marks.claim(lambda: self._owners.claims(device.torch))
         self._analysis = analyse(profiler, _ROOT, device, marks, changes, hooks)
 
@@ -191,6 +177,41 @@ def scope(name: str, *, phase: Phase | None = None) -> Iterator[None]:
     source = recording._sources.of(sys._getframe())
     with recording._marks.span(Mark("scope", source, phase, printable(str(name)))):
         yield
+
+
+def span_for_redoing() -> Callable[[], AbstractContextManager[object]] | None:
+    """Ops inside the span count as recompute, of the module and line that are running now."""
+    recording = _running
+    if recording is None or recording._hooks is None:
+        return None
+    module, source = recording._hooks.place_of(sys._getframe(1))
+    return partial(_redo_span, Mark("redo", source, module=module))
+
+
+def _redo_span(mark: Mark) -> AbstractContextManager[object]:
+    return nullcontext() if _running is None else _running._marks.span(mark)
+
+
+@contextmanager
+def alone(recording: Recording | None) -> Iterator[None]:
+    """Take the process's one profiler."""
+    global _running
+    if not _turn.acquire(blocking=False):
+        raise RecordingError(
+            "A recording is already running, and torch allows one at a time. "
+            "To measure a part of it, use gradcost.scope(name)."
+        )
+    try:
+        if private.profiler_is_on():
+            raise RecordingError(
+                "torch.profiler is running, and torch allows one profiler at a time. "
+                "Record outside its block."
+            )
+        _running = recording
+        yield
+    finally:
+        _running = None
+        _turn.release()
 
 
 @contextmanager

@@ -94,7 +94,8 @@ class Walk:
         meaning = self._marks.by_name.get(name)
         visit: Visit
         if isinstance(meaning, Mark):
-            visit = partial(self._line if meaning.kind in ("line", "pass") else self._span, meaning)
+            visits = {"line": self._line, "pass": self._line, "redo": self._redo}
+            visit = partial(visits.get(meaning.kind, self._span), meaning)
         elif meaning is not None:
             visit = lambda *_: self._changes.ledger.assign(meaning)  # noqa: E731
         elif not private.is_op(event):
@@ -138,6 +139,9 @@ class Walk:
             module = self._origins.module_of_line(module, mark.source)
         op = (place.op or object()) if mark.kind == "line" else None
         self._inside(event, call, Place(module, mark.source, phase, op, mark.sealed))
+
+    def _redo(self, mark: Mark, event: Event, call: Call | None, _: Place) -> None:
+        self._inside(event, call, Place(mark.module, mark.source, "recompute", object(), True))
 
     def _span(self, mark: Mark, event: Event, parent: Call | None, place: Place) -> None:
         is_module = mark.kind == "module"

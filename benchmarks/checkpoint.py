@@ -1,0 +1,127 @@
+"""Checkpoint plans beside their peers: python -m benchmarks.checkpoint [PART]… [--plot FILE]
+
+Times are the best CPU time of several rounds in which all contenders take turns, on one thread.
+"""
+
+import argparse
+import os
+import time
+from collections import Counter
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from benchmarks import yardstick
+from benchmarks.checkpoint_peers import Steps
+from gradcost.engine.models.workload import Workload
+from gradcost.engine.models.zoo import FACTORIES
+
+PARAMETER_BYTES = 10**6
+ROUNDS = 12
+
+
+def steps_of(name, **args):
+    torch.manual_seed(0)
+    steps = Steps(name, Workload(**FACTORIES[name](**args)))
+    steps.plain()()
+    return steps
+
+
+class OpCounts(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.counts[func] += 1
+        return func(*args, **(kwargs or {}))
+
+
+def chains():
+    print("| `chain`, its parameter counted | Plain | Planned | Less by | Extra forwards |")
+    print("|---|---|---|---|---|")
+    cases = [(n, residual, {"policy": "memory"}) for n in (6, 100) for residual in (False, True)]
+    cases.append((1000, False, {"policy": "memory"}))
+    cases += [(100, False, {"step_budget": mb}) for mb in (9 * 10**6, 9_100_000, 4_100_000)]
+    for n, residual, aim in cases:
+        steps = steps_of("chain", n=n, residual=residual)
+        planned = steps.planned(**aim)
+        plain, ours = (
+            yardstick.step_peak_bytes(s) + PARAMETER_BYTES for s in (steps.plain(), planned)
+        )
+        with OpCounts() as ops:
+            planned()
+        extra = ops.counts[torch.ops.aten.tanh.default] / (n - 1) - 1
+        how = aim.get("policy") or f"budget {(aim['step_budget'] + PARAMETER_BYTES) / 1e6:g} MB"
+        print(
+            f"| {n} {'residual' if residual else 'tanh'}, {how} | {plain / 1e6:.1f} MB | "
+            f"{ours / 1e6:.1f} MB | {plain / ours:.1f}× | {extra:.2f} |"
+        )
+
+
+def models():
+    """By model and contender: the step peak, and the time against plain."""
+    points = {}
+    for name in ("gpt2", "resnet56", "unet"):
+        steps = steps_of(name)
+        contenders = {"plain": steps.plain(), **steps.peers()}
+        block_bytes = yardstick.step_peak_bytes(contenders["every block"])
+        budgets = {
+            "gradcost, 75%": "75%",
+            "gradcost, 50%": "50%",
+            "gradcost, every block's peak": block_bytes,
+            "gradcost, lowest": steps.lowest_peak_bytes(),
+        }
+        contenders |= {title: steps.planned(step_budget=b) for title, b in budgets.items()}
+        contenders["gradcost, policy memory"] = steps.planned(policy="memory")
+        peaks = [yardstick.step_peak_bytes(step) for step in contenders.values()]
+        seconds = dict(
+            zip(contenders, yardstick.cpu_seconds(*contenders.values(), rounds=ROUNDS), strict=True)
+        )
+        print(
+            f"\n| `{name}`, {seconds['plain']:.2f} s | Step peak | Against plain | Against every block |"
+        )
+        print("|---|---|---|---|")
+        points[name] = {}
+        for (title, took), peak in zip(seconds.items(), peaks, strict=True):
+            ratios = [took / seconds[other] for other in ("plain", "every block")]
+            points[name][title] = (peak, ratios[0])
+            print(
+                f"| {title} | {peak / 1e6:.1f} MB | {ratios[0]:.2f}× | {ratios[1]:.2f}× |",
+                flush=True,
+            )
+    return points
+
+
+def planning():
+    print("\n| Planning `gpt2` | Ops | Plain step | Planning | In plain steps | Against 8 layers |")
+    print("|---|---|---|---|---|---|")
+    for budget in ("50%", "20%"):
+        first = None
+        for layers in (8, 80):
+            steps = steps_of("gpt2", layers=layers)
+            (plain,) = yardstick.cpu_seconds(steps.plain(), rounds=2)
+            start = time.process_time()
+            ops = steps.plan(step_budget=budget).summary.forward_ops
+            took = time.process_time() - start
+            first = first or took
+            print(
+                f"| {layers} layers, {budget} | {ops:,} | {plain:.2f} s | {took:.1f} s | "
+                f"{took / plain:.1f} | {took / first:.1f}× |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    parts = {"chains": chains, "models": models, "planning": planning}
+    parser = argparse.ArgumentParser()
+    parser.add_argument("parts", nargs="*", help=", ".join(parts))
+    parser.add_argument("--plot", help="draw the models' figures to this file; needs matplotlib")
+    options = parser.parse_args()
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    torch.set_num_threads(1)
+    results = {name: parts[name]() for name in options.parts or parts}
+    if options.plot:
+        from benchmarks.checkpoint_plot import draw
+
+        draw(results["models"], options.plot)

@@ -1,0 +1,6 @@
+"""Keep some of a forward pass's values, and recompute the rest. `docs/checkpointing.md` is the guide."""
+
+from gradcost.engine.checkpoint.plan import CheckpointPlan
+from gradcost.engine.checkpoint.planning import plan_checkpoints
+
+__all__ = ["CheckpointPlan", "plan_checkpoints"]

@@ -1,0 +1,78 @@
+"""Plan the fallback: which whole blocks run again. Nothing is predicted, so each is measured."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
+
+from torch import nn
+
+from gradcost.engine.checkpoint.blocks import blocks_of, checkpointed, noting_order
+from gradcost.engine.checkpoint.plan import CheckpointPlan, Follower, Instructions
+from gradcost.engine.checkpoint.planner.policies import modules_named
+from gradcost.engine.checkpoint.rehearsal import Rehearsal
+from gradcost.engine.exhaustion import unless_out_of_memory
+from gradcost.profile import CheckpointSummary, ModulePlan
+
+
+class BlockPlanner:
+    def __init__(self, rehearsal: Rehearsal, reason: str) -> None:
+        self._rehearsal = rehearsal
+        self._note = (
+            f"Whole blocks are checkpointed, with their buffers restored, because {reason}."
+        )
+        self._measured = cache(self._measure)
+        rehearsal.state.watch_buffers()
+
+    def by_policy(self, policy: str, keep: Sequence[str]) -> CheckpointPlan:
+        if policy != "collection":
+            return self._measured(self._usable(blocks_of(self._rehearsal.model)))
+        modules = {path: module for module, path in self._rehearsal.paths.items()}
+        named = modules_named(keep, list(modules)).values()
+        return self._measured(self._usable([modules[path] for paths in named for path in paths]))
+
+    def within(self, budget_bytes: int) -> CheckpointPlan:
+        """As few blocks as will do, from the first on. Or else all of them."""
+        paths = self._usable(blocks_of(self._rehearsal.model))
+        low, high = 0, len(paths)
+        while high - low > 1 and self._peak_bytes(paths[:high]) <= budget_bytes:
+            middle = (low + high) // 2
+            peak_bytes = unless_out_of_memory(partial(self._peak_bytes, paths[:middle]))
+            fits = peak_bytes is not None and peak_bytes <= budget_bytes
+            low, high = (low, middle) if fits else (middle, high)
+        return self._measured(paths[:high])
+
+    def plain(self) -> CheckpointPlan:
+        return self._measured(())
+
+    def _usable(self, blocks: list[nn.Module]) -> tuple[str, ...]:
+        """In order of running, without those that write to their inputs."""
+        fit: dict[nn.Module, bool] = {}
+
+        @contextmanager
+        def around() -> Iterator[None]:
+            with noting_order(blocks, fit), checkpointed(blocks):
+                yield
+
+        self._rehearsal.forward(around)
+        return tuple(self._rehearsal.paths[block] for block, is_fit in fit.items() if is_fit)
+
+    def _peak_bytes(self, paths: tuple[str, ...]) -> int:
+        return self._measured(paths).summary.measured_peak_bytes
+
+    def _measure(self, paths: tuple[str, ...]) -> CheckpointPlan:
+        instructions, model = Instructions(blocks=list(paths)), self._rehearsal.model
+        unknown = dict.fromkeys(("kept_bytes", "dropped_bytes", "recomputed_ops"))
+        summary = CheckpointSummary(
+            method="blocks",
+            policy=None,
+            step_budget_bytes=None,
+            plain_peak_bytes=None,
+            predicted_peak_bytes=None,
+            measured_peak_bytes=self._rehearsal.peak_bytes(Follower(instructions, model)),
+            forward_ops=None,
+            recomputed_ops=None,
+            extra_forwards=None,
+            modules=[ModulePlan(module=path, **unknown) for path in paths],
+            notes=[self._note],
+        )
+        return CheckpointPlan(instructions, summary, model)

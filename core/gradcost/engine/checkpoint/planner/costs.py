@@ -1,0 +1,90 @@
+"""Estimate what an op costs, from its shapes.
+
+Timing each op would be closer, but then noise would choose the plan, and a step's bytes would
+differ from run to run. Only the ratios between ops matter.
+"""
+
+from collections.abc import Callable
+from math import prod
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Rates(NamedTuple):
+    call_seconds: float
+    flops_per_second: float
+    bytes_per_second: float
+    # Beyond moving it, for each element of the largest tensor.
+    random_seconds: float
+    intricate_seconds: float
+
+
+# Measured on one core of a server CPU, and on an H100.
+_RATES = {
+    "cpu": Rates(40e-6, 75e9, 25e9, 8e-9, 2.5e-9),
+    "cuda": Rates(20e-6, 50e12, 2e12, 1e-12, 1e-12),
+}
+# Tensor cores, for products of 16-bit numbers.
+_HALF_SPEEDUPS = {"cpu": 1, "cuda": 10}
+
+_INTRICATE = (
+    "tanh", "exp", "log", "erf", "sin", "cos", "gelu", "silu", "mish", "elu", "sigmoid", "softplus",
+    "softmax", "batch_norm", "group_norm", "pool", "upsample", "sort", "topk", "grid_sampler", "fft",
+)  # fmt: skip
+
+
+def _matmul(inputs: list[Tensor], output: Tensor) -> int:
+    return 2 * output.numel() * inputs[-2].shape[-1]
+
+
+def _convolution(inputs: list[Tensor], output: Tensor) -> int:
+    signal, weight = inputs[:2]
+    # A transposed convolution's weight has its input channels first.
+    transposed = weight.shape[0] != output.shape[1]
+    return 2 * (signal if transposed else output).numel() * prod(weight.shape[1:])
+
+
+def _attention(inputs: list[Tensor], _: Tensor) -> int:
+    return 4 * inputs[0].numel() * inputs[1].shape[-2]
+
+
+def _recurrent(inputs: list[Tensor], _: Tensor) -> int:
+    return 2 * prod(inputs[0].shape[:-1]) * sum(t.numel() for t in inputs[1:] if t.dim() == 2)
+
+
+# The ops that are products, each with the count of its floating-point operations.
+PRODUCTS: dict[str, Callable[[list[Tensor], Tensor], int]] = {
+    **dict.fromkeys(("mm", "bmm", "mv", "addmm", "baddbmm", "addbmm", "addmv"), _matmul),
+    **dict.fromkeys(("convolution", "_convolution"), _convolution),
+    **dict.fromkeys(("mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn"), _recurrent),
+    **{
+        f"_scaled_dot_product_{kind}": _attention
+        for kind in (
+            "flash_attention_for_cpu",
+            "flash_attention",
+            "efficient_attention",
+            "cudnn_attention",
+        )
+    },
+}
+
+
+def seconds_of(
+    family: str, is_random: bool, inputs: list[Tensor], outputs: list[Tensor], device_type: str
+) -> float:
+    rates = _RATES[device_type]
+    tensors = inputs + outputs
+    if family in ("embedding", "index", "index_select", "gather"):
+        tensors = outputs * 2
+    moved_bytes = sum(min(t.nbytes, t.untyped_storage().nbytes()) for t in tensors)
+    seconds = rates.call_seconds + moved_bytes / rates.bytes_per_second
+    elements = max((tensor.numel() for tensor in tensors), default=0)
+    if family in PRODUCTS and outputs:
+        speedup = _HALF_SPEEDUPS[device_type] if outputs[0].element_size() <= 2 else 1
+        return seconds + PRODUCTS[family](inputs, outputs[0]) / rates.flops_per_second / speedup
+    if is_random:
+        return seconds + elements * rates.random_seconds
+    if any(word in family for word in _INTRICATE):
+        return seconds + elements * rates.intricate_seconds
+    return seconds

@@ -1,0 +1,77 @@
+"""One step as the planner sees it: ops, the values between them, and what happens when."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import NamedTuple
+
+
+class Happening(IntEnum):
+    # The subject is a node.
+    RUN = 0
+    # The subject is a value: the model's code has let go of it.
+    LET_GO = 1
+    # The subject is a save: a backward node asks for it, or is done with it.
+    UNPACK = 2
+    RELEASE = 3
+
+
+class Event(NamedTuple):
+    happening: Happening
+    subject: int
+    # The bytes that no plan changes, gradients above all: now, and at most before the next event.
+    level_bytes: int
+    top_bytes: int
+
+
+@dataclass(slots=True)
+class Node:
+    """One op of the forward pass. Parameters, inputs and views are in none of its lists."""
+
+    module: str
+    op: str
+    family: str
+    seconds: float = 0.0
+    inputs: list[int] = field(default_factory=list)
+    outputs: list[int] = field(default_factory=list)
+    # Outputs that are always kept.
+    side_outputs: list[int] = field(default_factory=list)
+    # For each output that is written in place, the input that it replaces.
+    replaces: dict[int, int] = field(default_factory=dict)
+    # The most that it allocates at once, its outputs included.
+    work_bytes: int = 0
+    # Whether a gradient flows through it.
+    is_active: bool = False
+    # It must not run again, or nothing would be gained.
+    is_pinned: bool = False
+    # Recompute runs nodes by rank, and then by index.
+    rank: int = 0
+
+
+@dataclass
+class Graph:
+    nodes: list[Node] = field(default_factory=list)
+    # By value: its bytes, and the node that makes it.
+    sizes: list[int] = field(default_factory=list)
+    makers: list[int] = field(default_factory=list)
+    # By save: the value that autograd saved.
+    saves: list[int] = field(default_factory=list)
+    forward: list[Event] = field(default_factory=list)
+    backward: list[Event] = field(default_factory=list)
+    # The bytes that no plan changes, at most before the first event.
+    opening_bytes: int = 0
+    # The values that each module returned.
+    returns: dict[str, list[int]] = field(default_factory=dict)
+    # Why some values cannot be dropped, in words.
+    obstacles: set[str] = field(default_factory=set)
+
+    @property
+    def forward_seconds(self) -> float:
+        return sum(node.seconds for node in self.nodes)
+
+    @property
+    def saved_bytes(self) -> int:
+        return sum(self.sizes[value] for value in set(self.saves))
+
+    def outline(self) -> object:
+        """Equal for two passes that ran the same ops on the same sizes."""
+        return [(node.module, node.op, node.inputs) for node in self.nodes], self.sizes, self.saves

@@ -1,0 +1,199 @@
+"""From a model and a policy or a budget to a plan that has been seen to work."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
+from itertools import chain
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from gradcost.engine.checkpoint.by_blocks import BlockPlanner
+from gradcost.engine.checkpoint.by_ops import OpPlanner
+from gradcost.engine.checkpoint.plan import CheckpointPlan
+from gradcost.engine.checkpoint.rehearsal import Loss, Rehearsal
+from gradcost.engine.checkpoint.survey import UnsupportedError
+from gradcost.engine.exhaustion import is_out_of_memory, unless_out_of_memory
+from gradcost.engine.recorder.devices import device_for
+from gradcost.engine.recorder.private import is_compiled
+from gradcost.errors import BudgetError, CheckpointError, GradcostError, SpecError
+from gradcost.profile import CheckpointSummary
+from gradcost.spec.root import parse_section
+from gradcost.spec.strategies import Checkpoint, Policy, budget_bytes
+from gradcost.units import format_bytes
+
+# A budget this close to the predicted plain peak is settled by running the plain step.
+_NEAR_PLAIN = 0.95
+# For a policy, whole blocks are preferred to a hampered plan only if they hold this much less.
+_MUCH_LOWER = 0.8
+
+_STEPS_DIFFER = (
+    "The model's steps differ, and the plan is for the largest that was seen. "
+    "Other steps get the same gradients, but may have another peak."
+)
+
+
+def plan_checkpoints(
+    model: nn.Module,
+    compute_loss: Loss,
+    *,
+    step_budget: int | str | None = None,
+    policy: Policy | None = None,
+    keep: Sequence[str] | None = None,
+    accumulate: int = 1,
+) -> CheckpointPlan:
+    """Choose what a training step keeps for backward and what it recomputes.
+
+        plan = gradcost.plan_checkpoints(model, lambda: loss_fn(model(x), y), step_budget="2GiB")
+        with plan:
+            loss = loss_fn(model(x), y)
+        loss.backward()
+
+    Give a `step_budget`, as a size or a share such as "50%", or else a `policy`. `accumulate` says
+    that gradients add up over several passes, and so are there from the start of the later ones.
+
+    `compute_loss` is called several times, and never has to fit unplanned. Gradients, buffers and
+    random generators are left as they were. Raises `BudgetError` if the budget cannot be met.
+    """
+    if not isinstance(model, nn.Module) or not callable(compute_loss):
+        raise TypeError(
+            "plan_checkpoints() takes an nn.Module and a function that computes the loss, such as "
+            f"lambda: loss_fn(model(x), y), but got {type(model).__name__} and "
+            f"{type(compute_loss).__name__}."
+        )
+    if type(accumulate) is not int or accumulate < 1:
+        raise SpecError(f"accumulate: should be a count of passes, but is {accumulate!r}.")
+    strategy = parse_section(
+        Checkpoint, {"step_budget": step_budget, "policy": policy, "keep": keep}
+    )
+    plan = plan_step(model, [compute_loss] * min(accumulate, 2), strategy, _device_of(model))
+    if error := budget_error(plan.summary):
+        raise error
+    return plan
+
+
+def plan_step(
+    model: nn.Module,
+    losses: Sequence[Loss],
+    strategy: Checkpoint,
+    device: torch.device,
+    least_plain_bytes: int = 0,
+) -> CheckpointPlan:
+    """If the budget cannot be met, this gives the plan with the lowest peak.
+
+    `least_plain_bytes` is the peak of what the step does after backward, which a share includes.
+    """
+    if any(map(is_lazy, chain(model.parameters(), model.buffers()))):
+        raise CheckpointError(
+            "The model has lazy layers without weights. Run it once, on a small batch, and then plan."
+        )
+    rehearsal = Rehearsal(model, losses, device)
+    with rehearsal.undone():
+        ops, reason = _op_planner(rehearsal)
+        plain_bytes = ops and ops.plain_peak_bytes
+        if strategy.step_budget is None:
+            plan, budget = _by_policy(rehearsal, ops, reason, strategy), None
+        else:
+            ran_bytes = _plain_if_near(rehearsal, strategy.step_budget, plain_bytes)
+            plain_bytes = ran_bytes or plain_bytes
+            budget = _budget(strategy.step_budget, plain_bytes, least_plain_bytes, reason)
+            if ran_bytes is not None and ran_bytes <= budget:
+                plan = ops.plain(ran_bytes) if ops else BlockPlanner(rehearsal, reason).plain()
+            else:
+                plan = _within(rehearsal, ops, reason, budget)
+    plan.summary = plan.summary.model_copy(
+        update={
+            "policy": strategy.policy,
+            "step_budget_bytes": budget,
+            "plain_peak_bytes": plain_bytes and max(plain_bytes, least_plain_bytes),
+            "notes": plan.summary.notes + [_STEPS_DIFFER] * rehearsal.steps_differ,
+        }
+    )
+    return plan
+
+
+def budget_error(summary: CheckpointSummary) -> BudgetError | None:
+    budget, lowest = summary.step_budget_bytes, summary.measured_peak_bytes
+    if budget is None or lowest <= budget:
+        return None
+    return BudgetError(
+        f"step_budget is {budget:,} bytes, but the lowest step peak that can be reached is "
+        f"{lowest} bytes ({format_bytes(lowest)}), gradients included. "
+        f"Raise the budget, or use a smaller batch. {' '.join(summary.notes)}".strip(),
+        lowest,
+    )
+
+
+def _op_planner(rehearsal: Rehearsal) -> tuple[OpPlanner | None, str]:
+    """The planner if there can be one, and what stands in its way if anything does."""
+    if any(map(is_compiled, rehearsal.paths)):
+        return None, "the model is compiled"
+    try:
+        planner = OpPlanner(rehearsal)
+    except UnsupportedError as error:
+        return None, str(error)
+    except Exception as error:
+        if isinstance(error, GradcostError) or is_out_of_memory(error):
+            raise
+        # If the fault is the model's own, the fallback meets it again, and raises it.
+        first_line = str(error).partition("\n")[0][:200]
+        return None, f"following the model op by op raised {type(error).__name__} ({first_line})"
+    return planner, " and ".join(sorted(planner.graph.obstacles))
+
+
+def _by_policy(
+    rehearsal: Rehearsal, ops: OpPlanner | None, reason: str, strategy: Checkpoint
+) -> CheckpointPlan:
+    asked = strategy.policy or "memory", strategy.keep or ()
+    if ops is None:
+        return BlockPlanner(rehearsal, reason).by_policy(*asked)
+    plan = ops.by_policy(*asked)
+    if reason and strategy.policy == "memory":
+        # The plan in hand is sound, so a model that fails in blocks loses nothing.
+        with suppress(Exception):
+            blocks = BlockPlanner(rehearsal, reason).by_policy(*asked)
+            return blocks if _peak(blocks) < _MUCH_LOWER * _peak(plan) else plan
+    return plan
+
+
+def _within(
+    rehearsal: Rehearsal, ops: OpPlanner | None, reason: str, budget: int
+) -> CheckpointPlan:
+    if ops is None:
+        return BlockPlanner(rehearsal, reason).within(budget)
+    plan = ops.within(budget)
+    if reason and _peak(plan) > budget:
+        with suppress(Exception):
+            return min(plan, BlockPlanner(rehearsal, reason).within(budget), key=_peak)
+    return plan
+
+
+def _plain_if_near(rehearsal: Rehearsal, asked: int | str, predicted: int | None) -> int | None:
+    if predicted is not None and budget_bytes(asked, predicted) < _NEAR_PLAIN * predicted:
+        return None
+    rehearsal.state.watch_buffers()
+    return unless_out_of_memory(lambda: rehearsal.peak_bytes(nullcontext))
+
+
+def _budget(asked: int | str, plain_bytes: int | None, least_bytes: int, reason: str) -> int:
+    if plain_bytes is None and isinstance(asked, str):
+        raise CheckpointError(
+            f"step_budget is {asked} of the plain step, which does not fit and cannot be predicted, "
+            f"because {reason}. Give the budget as a size."
+        )
+    return budget_bytes(asked, max(plain_bytes or 0, least_bytes))
+
+
+def _peak(plan: CheckpointPlan) -> int:
+    return plan.summary.measured_peak_bytes
+
+
+def _device_of(model: nn.Module) -> torch.device:
+    devices = {tensor.device for tensor in chain(model.parameters(), model.buffers())}
+    # Beside a GPU, the host's memory is not what runs out.
+    devices = devices - {torch.device("cpu")} or devices
+    if len(devices) > 1:
+        names = ", ".join(sorted(map(str, devices)))
+        raise CheckpointError(f"The model lies on {names}, and a plan is for one device.")
+    default = "cuda" if torch.cuda.is_initialized() else "cpu"
+    return device_for(devices.pop() if devices else default).torch

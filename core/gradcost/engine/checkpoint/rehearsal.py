@@ -1,0 +1,144 @@
+"""Run the user's step for planning's sake, as often as needed, and leave the model as it was."""
+
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradcost.engine.checkpoint.planner.graph import Graph
+from gradcost.engine.checkpoint.runtime import private
+from gradcost.engine.checkpoint.runtime.tape import Choices, Tape
+from gradcost.engine.checkpoint.state import State
+from gradcost.engine.checkpoint.survey import Survey
+from gradcost.engine.checkpoint.timeline import Mark, add_events
+from gradcost.engine.recorder.allocations import Allocations
+from gradcost.errors import SpecError
+
+Loss = Callable[[], Tensor]
+Around = Callable[[], AbstractContextManager[object]]
+
+# Forward passes in which to notice that steps differ, and in which to look for the largest.
+_PROBES = 3
+_MOST_PROBES = 10
+
+
+class Rehearsal:
+    """`losses` are the slices of one step. Their gradients add up."""
+
+    def __init__(self, model: nn.Module, losses: Sequence[Loss], device: torch.device) -> None:
+        self.model = model
+        self.paths = {module: path for path, module in model.named_modules()}
+        self.state = State(model, device)
+        self.steps_differ = False
+        self._losses, self._device = losses, device
+        self._rewind = self.state.saved()
+        self._leaves: dict[int, Tensor] = {}
+        self._cleanup = ExitStack()
+
+    @contextmanager
+    def undone(self) -> Iterator[None]:
+        with self._cleanup, torch.enable_grad():
+            self._cleanup.callback(self._rewind)
+            for parameter in self.model.parameters():
+                self._set_aside(parameter)
+            yield
+
+    def forward(self, around: Around) -> None:
+        self._rewind()
+        _forward(self._losses[-1], around)
+
+    def largest_forward(self) -> Graph:
+        """A hollow survey of the largest of a few steps. Later runs start from that step's state."""
+        outlines, largest = [], None
+        while len(outlines) < (_MOST_PROBES if self.steps_differ else _PROBES):
+            rewind = self.state.saved()
+            graph = self._surveyed(None)
+            outlines.append(graph.outline())
+            self.steps_differ = outlines.count(outlines[-1]) < len(outlines)
+            # On a tie the later one wins, because a first step also fills caches.
+            if largest is None or graph.saved_bytes >= largest.saved_bytes:
+                largest, self._rewind = graph, rewind
+        assert largest is not None
+        return largest
+
+    def full_survey(self, choices: Choices) -> Graph:
+        self._rewind()
+        return self._surveyed(choices)
+
+    def peak_bytes(self, around: Around) -> int:
+        self._rewind()
+        allocations: Allocations[None] = Allocations(self._device)
+        with allocations.watched(), self._cleared():
+            for loss in self._losses:
+                self._differentiate(loss, around)
+        return allocations.peak_bytes
+
+    def _surveyed(self, choices: Choices | None) -> Graph:
+        allocations: Allocations[Mark] = Allocations(self._device)
+        survey = Survey(choices, self.paths, self.state, allocations, self._device)
+        with allocations.watched(), self._cleared():
+            if choices is None:
+                _forward(self._losses[-1], survey.running)
+            else:
+                for loss in self._losses[:-1]:
+                    self._differentiate(loss, Tape(choices, self.paths).running)
+                self._differentiate(self._losses[-1], survey.running)
+        add_events(survey.graph, allocations.events)
+        return survey.graph
+
+    def _differentiate(self, compute_loss: Loss, around: Around) -> None:
+        loss = _forward(compute_loss, around)
+        for leaf in _leaves_of(loss):
+            self._set_aside(leaf)
+        loss.backward()
+
+    def _set_aside(self, leaf: Tensor) -> None:
+        """Its gradient, and its hooks that run on a finished gradient: they may be an optimizer."""
+        if id(leaf) not in self._leaves:
+            self._leaves[id(leaf)] = leaf
+            hooks = private.accumulation_hooks(leaf)
+            self._cleanup.callback(hooks.update, dict(hooks))
+            self._cleanup.callback(setattr, leaf, "grad", leaf.grad)
+            hooks.clear()
+            leaf.grad = None
+
+    @contextmanager
+    def _cleared(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            for leaf in self._leaves.values():
+                leaf.grad = None
+            # The collector is paused, so the step's cycles are all in the youngest generation.
+            gc.collect(0)
+
+
+def _forward(compute_loss: Loss, around: Around) -> Tensor:
+    with around():
+        loss: object = compute_loss()
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise SpecError(
+            f"compute_loss: should return the loss as one number, but its result is of {found}. "
+            "Pass a function such as lambda: loss_fn(model(x), y)."
+        )
+    if not loss.requires_grad:
+        raise SpecError(
+            "The loss depends on no trainable parameter, so there is no backward pass to plan for."
+        )
+    return loss
+
+
+def _leaves_of(loss: Tensor) -> Iterator[Tensor]:
+    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+    seen = set(nodes)
+    for node in nodes:
+        if type(node).__name__ == "AccumulateGrad":
+            yield node.variable
+        for earlier, _ in node.next_functions:
+            if earlier is not None and earlier not in seen:
+                seen.add(earlier)
+                nodes.append(earlier)

@@ -1,0 +1,79 @@
+"""Every private name of torch that checkpointing rests on. Check these on a new torch release."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["TorchDispatchMode"]
+
+_C: Any = torch._C
+_VERSIONING = _C.DispatchKey.ADInplaceOrView
+
+# Changes when this thread starts or leaves a backward pass.
+backward_pass = _C._current_graph_task_id
+without_modes = _C._DisableTorchDispatch
+without_torch_function = _C.DisableTorchFunction
+set_grad_enabled = _C._set_grad_enabled
+is_functorch_wrapper = _C._functorch.is_functorch_wrapped_tensor
+
+_CLASSES = (Tensor, torch.nn.Parameter)
+_plain_keys: dict[int, bool] = {}
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a storage, a dtype and strides say all that there is to say about a tensor."""
+    if type(tensor) not in _CLASSES:
+        return False
+    keys = _C._dispatch_keys(tensor).raw_repr()
+    plain = _plain_keys.get(keys)
+    if plain is None:
+        plain = _plain_keys[keys] = (
+            tensor.layout is torch.strided
+            and tensor.device.type in ("cpu", "cuda")
+            and not (tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor())
+            and not (tensor.is_conj() or tensor.is_neg() or is_functorch_wrapper(tensor))
+        )
+    return plain
+
+
+def alias_of(tensor: Tensor) -> Tensor:
+    """The same memory and version counter, without the graph, whatever modes are on."""
+    with without_modes(), _C._SetExcludeDispatchKeyGuard(_VERSIONING, False):
+        return tensor.detach()
+
+
+def version_of(tensor: Tensor) -> int:
+    return -1 if tensor.is_inference() else tensor._version
+
+
+def in_custom_function() -> bool:
+    """`Function.apply` turns forward-mode gradients off while it runs `forward`."""
+    return not _C._is_fwd_grad_enabled()
+
+
+@contextmanager
+def below_autograd() -> Iterator[None]:
+    """Ops run as they do inside a dispatch mode: with no graph, no casts and no function modes."""
+    with _C._AutoDispatchBelowADInplaceOrView(), _C._DisableAutocast(), without_torch_function():
+        yield
+
+
+def schema_of(func: Any) -> Any:
+    return func._schema
+
+
+def kernel_of(func: Any) -> Callable[..., Any]:
+    """What an op's `__call__` forwards to."""
+    return func._op  # type: ignore[no-any-return]
+
+
+def buffers_of(module: torch.nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
+def accumulation_hooks(leaf: Tensor) -> dict[Any, Any]:
+    return leaf._post_accumulate_grad_hooks or {}

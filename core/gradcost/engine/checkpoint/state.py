@@ -1,0 +1,118 @@
+"""Put back what a step changed, so that planning leaves no trace and a step can be run twice."""
+
+import copy
+import random
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradcost.engine.checkpoint.runtime import private
+from gradcost.engine.checkpoint.runtime.values import bytes_of, copy_of
+
+Restore = Callable[[], object]
+
+_CONTAINERS = (list, dict, set)
+
+
+class State:
+    """Module attributes, random generators, and each tensor that a step is seen to write."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self._model = model
+        # By id, a way to save each thing that was met in a step, and its state when it was met.
+        self._met: dict[int, tuple[Callable[[], Restore], Restore]] = {}
+        for generator in default_generators(device):
+            self.before_draw(generator)
+
+    def before_draw(self, generator: torch.Generator) -> None:
+        self._meet(generator._cdata, partial(saved_generator, generator))
+
+    def before_write(self, tensor: Tensor) -> None:
+        storage = tensor.untyped_storage()
+        key, met = id(storage), self._met
+        if key not in met:
+            reference = weakref.ref(storage, lambda _: met.pop(key, None))
+            self._meet(key, partial(_saved_storage, reference))
+
+    def watch_buffers(self) -> None:
+        """For a step whose writes are not seen."""
+        for buffer in filter(private.is_plain, self._model.buffers()):
+            self.before_write(buffer)
+
+    def saved(self) -> Restore:
+        restores = [*saved_generators(self._model), *map(saved_module, self._model.modules())]
+        now = {key: (save, save()) for key, (save, _) in list(self._met.items())}
+
+        def restore() -> None:
+            for action in restores:
+                action()
+            for key, (save, first) in list(self._met.items()):
+                # What was met later had not changed until then.
+                then = now.get(key)
+                (then[1] if then and then[0] is save else first)()
+
+        return restore
+
+    def _meet(self, key: int, save: Callable[[], Restore]) -> None:
+        if key not in self._met:
+            self._met[key] = (save, save())
+
+
+def default_generators(device: torch.device) -> list[torch.Generator]:
+    own = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
+    return [torch.default_generator, *own]
+
+
+def saved_generator(generator: torch.Generator) -> Restore:
+    clone = generator.clone_state()
+    return lambda: generator.set_state(clone.get_state())
+
+
+def saved_generators(model: nn.Module) -> Iterator[Restore]:
+    """Python's and NumPy's own, and any that is an attribute of a module."""
+    numpy = sys.modules.get("numpy")
+    yield partial(random.setstate, random.getstate())
+    if numpy:
+        yield partial(numpy.random.set_state, numpy.random.get_state())
+    for value in (value for module in model.modules() for value in vars(module).values()):
+        if isinstance(value, torch.Generator):
+            yield saved_generator(value)
+        elif type(value) is random.Random:
+            yield partial(value.setstate, value.getstate())
+        elif numpy and isinstance(value, numpy.random.RandomState):
+            yield partial(value.set_state, value.get_state())
+        elif numpy and isinstance(value, numpy.random.Generator):
+            yield partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+
+
+def _saved_storage(reference: "weakref.ref[torch.UntypedStorage]") -> Restore:
+    storage = reference()
+    content = None if storage is None else copy_of(storage).cpu()
+
+    def restore() -> None:
+        # Through the storage, so that no version counter moves.
+        if content is not None and (storage := reference()) is not None:
+            if storage.nbytes() < len(content):
+                storage.resize_(len(content))
+            bytes_of(storage)[: len(content)].copy_(content)
+
+    return restore
+
+
+def saved_module(module: nn.Module) -> Restore:
+    """Its attributes, and the items of those that are containers, such as its buffers."""
+    containers: list[Any] = [vars(module)]
+    containers += [value for value in vars(module).values() if type(value) in _CONTAINERS]
+    contents = [copy.copy(container) for container in containers]
+
+    def restore() -> None:
+        for container, content in zip(containers, contents, strict=True):
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(content)
+
+    return restore

@@ -1,0 +1,61 @@
+"""A checkpoint plan in words."""
+
+from collections import defaultdict
+
+from gradcost.profile import CheckpointSummary, ModulePlan
+from gradcost.report.table import table
+from gradcost.report.totals import module_title, pattern_of
+from gradcost.units import format_bytes
+
+_TOP = 8
+
+
+def plan_text(summary: CheckpointSummary) -> str:
+    parts = [
+        plan_headline(summary),
+        plan_table(summary),
+        "\n".join(f"Note: {note}" for note in summary.notes),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def plan_headline(summary: CheckpointSummary) -> str:
+    budget, plain = summary.step_budget_bytes, summary.plain_peak_bytes
+    aim = f"policy {summary.policy}" if budget is None else f"budget {format_bytes(budget)}"
+    peaks = [f"step peak {format_bytes(summary.measured_peak_bytes)} measured"]
+    if summary.predicted_peak_bytes is not None:
+        peaks.append(f"{format_bytes(summary.predicted_peak_bytes)} predicted")
+    if plain is not None:
+        peaks.append(f"{format_bytes(plain)} plain")
+    if summary.method == "blocks":
+        work = f"{len(summary.modules)} whole blocks run again"
+    elif summary.recomputed_ops:
+        work = (
+            f"{summary.recomputed_ops} ops run again, of {summary.forward_ops}: "
+            f"about {summary.extra_forwards:.2f} of a forward pass"
+        )
+    else:
+        work = "nothing is recomputed"
+    return f"Plan  {aim}: {', '.join(peaks)}\n      {work}"
+
+
+def plan_table(summary: CheckpointSummary) -> str:
+    families: dict[str | None, list[ModulePlan]] = defaultdict(list)
+    for row in summary.modules if summary.recomputed_ops else ():
+        families[row.module and pattern_of(row.module)].append(row)
+    totals = [
+        (
+            module_title(pattern if len(rows) > 1 else rows[0].module),
+            len(rows),
+            sum(row.kept_bytes or 0 for row in rows),
+            sum(row.dropped_bytes or 0 for row in rows),
+            sum(row.recomputed_ops or 0 for row in rows),
+        )
+        for pattern, rows in families.items()
+    ]
+    totals.sort(key=lambda total: -total[2] - total[3])
+    lines = [
+        (title, str(count), format_bytes(kept), format_bytes(dropped), str(ops))
+        for title, count, kept, dropped, ops in totals[:_TOP]
+    ]
+    return table(("Plan by module", "count", "kept", "dropped", "ops again"), "<>>>>", lines)

@@ -1,0 +1,26 @@
+"""Columns of text for a terminal."""
+
+import re
+from collections.abc import Sequence
+
+_WIDEST = 60
+
+
+def table(header: Sequence[str], alignment: str, rows: Sequence[Sequence[str]]) -> str:
+    if not rows:
+        return ""
+    cells = [[_cell(text) for text in row] for row in (header, *rows)]
+    for row in cells[1:]:
+        row[0] = f"  {row[0]}"
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    formats = [f"{side}{width}" for side, width in zip(alignment, widths, strict=True)]
+    return "\n".join("  ".join(map(format, row, formats)).rstrip() for row in cells)
+
+
+def _cell(text: str) -> str:
+    return inert(text if len(text) <= _WIDEST else f"...{text[3 - _WIDEST :]}")
+
+
+def inert(text: str) -> str:
+    """Names come from users' code and specs, and must not steer the terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", "?", text)
