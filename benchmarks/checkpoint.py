@@ -78,9 +78,7 @@ def models():
         seconds = dict(
             zip(contenders, yardstick.cpu_seconds(*contenders.values(), rounds=ROUNDS), strict=True)
         )
-        print(
-            f"\n| `{name}`, {seconds['plain']:.2f} s | Step peak | Against plain | Against every block |"
-        )
+        print(f"\n| `{name}`, {seconds['plain']:.2f} s | Step peak | × plain | × every block |")
         print("|---|---|---|---|")
         points[name] = {}
         for (title, took), peak in zip(seconds.items(), peaks, strict=True):

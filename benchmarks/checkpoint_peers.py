@@ -15,11 +15,15 @@ import gradcost
 
 aten = torch.ops.aten
 PRODUCTS = [aten.mm.default, aten.addmm.default, aten.bmm.default, aten.convolution.default]
+PRODUCTS += [
+    getattr(aten, f"_scaled_dot_product_{kind}_attention").default
+    for kind in ("flash", "efficient", "cudnn")
+]
 
 BLOCKS = {
     "gpt2": lambda model: list(model.transformer.h),
-    "resnet56": lambda model: list(model[1:-1]),
-    "resnet101": lambda model: list(model[1:-1]),
+    "resnet56": lambda model: list(model),
+    "resnet101": lambda model: list(model),
     "unet": lambda model: [*model.down, *model.up],
 }
 

@@ -94,7 +94,7 @@ class ServiceError(GradcostError):
 
 
 class JobFailedError(GradcostError):
-    """A job ended without a profile."""
+    """A job failed or was cancelled."""
 
     def __init__(self, message: str, kind: str = "crash", traceback: str | None = None) -> None:
         super().__init__(message)

@@ -15,6 +15,8 @@ REQUEST_FILE = "request.json"
 PROFILE_FILE = "profile.json"
 TRACE_FILE = "trace.json.gz"
 FAILURE_FILE = "failure.json"
+# A failure that comes with a profile.
+VERDICT_FILE = "verdict.json"
 
 # The value is the engine's process group, a line for people, and its exit status.
 STARTED = "started"

@@ -3,25 +3,16 @@
 Nothing here imports pytest, so that `scripts/test-gpu` runs it with torch and pydantic alone.
 """
 
-import gc
-
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradcost
+from benchmarks.yardstick import cuda_step_peak_bytes as counted_peak
 from gradcost.engine.models.workload import Workload
 from gradcost.engine.models.zoo import FACTORIES
 from tests.support.measuring import line_of, profile_of, short
 from tests.support.specs import factory
-
-
-def counted_peak(step):
-    gc.collect()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    step()
-    return torch.cuda.max_memory_allocated() - before
 
 
 class Net(nn.Module):

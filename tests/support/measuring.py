@@ -10,8 +10,12 @@ from gradcost.wire import Request
 
 
 def profile_of(model, tensors_file=None, **fields):
+    return result_of(model, tensors_file, **fields).profile
+
+
+def result_of(model, tensors_file=None, **fields):
     spec = parse_spec({"model": model, "device": "cpu", "steps": 1, **fields})
-    return run(Request(spec=spec, tensors_file=tensors_file)).profile
+    return run(Request(spec=spec, tensors_file=tensors_file))
 
 
 def yardstick_peak(model, step):

@@ -47,8 +47,9 @@ class Attempt:
     def _measure_and_save(self, server: ForkServer) -> str:
         try:
             outcome = supervise(server, self._launch())
-            self._save(partial(self._lease.succeed, outcome.profile, outcome.gzipped_trace))
-            return "succeeded"
+            results = outcome.profile, outcome.gzipped_trace
+            self._save(partial(self._lease.succeed, *results, failure=outcome.failure))
+            return f"failed: {outcome.failure.kind}" if outcome.failure else "succeeded"
         except _StopError:
             raise
         except GradcostError as error:

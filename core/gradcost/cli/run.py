@@ -8,10 +8,10 @@ from pathlib import Path
 
 from gradcost import settings
 from gradcost.cli.progress import ProgressLine
+from gradcost.cli.result import show_result
 from gradcost.errors import SettingError
 from gradcost.launch import ForkServer, Launch, supervise
 from gradcost.launch.environment import callers_environment
-from gradcost.report.text import profile_text
 from gradcost.spec.reader import read_spec
 from gradcost.units import format_bytes
 
@@ -35,7 +35,8 @@ def run(options: Namespace) -> int:
     profile = outcome.profile
     if options.trace:
         options.trace.write_bytes(gzip.decompress(outcome.gzipped_trace))
-    print(profile.model_dump_json() if options.json else profile_text(profile))
+    if status := show_result(profile, outcome.failure, options.json):
+        return status
     peak, most = profile.memory.peak_bytes, options.max_peak
     if most is not None and peak > most:
         print(

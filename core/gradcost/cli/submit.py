@@ -4,9 +4,9 @@ import sys
 from argparse import Namespace
 
 from gradcost.cli.progress import ProgressLine
+from gradcost.cli.result import show_result
 from gradcost.client import Client
 from gradcost.errors import JobFailedError
-from gradcost.report.text import profile_text
 from gradcost.spec.reader import read_spec
 
 
@@ -23,7 +23,9 @@ def submit(options: Namespace) -> int:
             with ProgressLine() as line:
                 profile = job.wait(progress=lambda state: line.show(state.progress or state.status))
         except JobFailedError as error:
+            state = job.state()
+            if state.peak_bytes is not None:
+                return show_result(job.profile(), state.error, options.json)
             print(error.traceback or "", end="", file=sys.stderr)
             raise
-    print(profile.model_dump_json() if options.json else profile_text(profile))
-    return 0
+    return show_result(profile, None, options.json)

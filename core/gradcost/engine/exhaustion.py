@@ -7,6 +7,7 @@ import resource
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from math import inf
 from pathlib import Path
 from typing import TypeVar
 
@@ -48,6 +49,12 @@ def unless_out_of_memory(attempt: Callable[[], T]) -> T | None:
 def limit_on(device: torch.device, request: Request) -> int | None:
     host_bytes = request.host_limit_bytes if device.type == "cpu" else None
     return min(filter(None, (host_bytes, request.spec.memory_limit)), default=None)
+
+
+def room_on(device: torch.device, request: Request) -> float:
+    """The most bytes that the job may hold there."""
+    total = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else inf
+    return min(limit_on(device, request) or inf, total)
 
 
 def start_threads(count: int) -> None:

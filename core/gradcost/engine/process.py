@@ -50,6 +50,8 @@ def _run(request: wire.Request, folder: Path, progress: Progress) -> None:
     trace = json.dumps(trace_document(result.profile, result.calls), allow_nan=False)
     (folder / wire.TRACE_FILE).write_bytes(gzip.compress(trace.encode(), compresslevel=3))
     (folder / wire.PROFILE_FILE).write_text(result.profile.model_dump_json(), encoding="utf-8")
+    if result.failure is not None:
+        (folder / wire.VERDICT_FILE).write_text(result.failure.model_dump_json(), encoding="utf-8")
 
 
 def _failure(error: BaseException, request: wire.Request) -> Failure:
@@ -79,4 +81,7 @@ def _came_from_model(summary: traceback.TracebackException) -> bool:
 def _way_out(request: wire.Request) -> str:
     limit = limit_on(device_of(request.spec).torch, request)
     room = f"the {format_bytes(limit)} that it may use" if limit else "the device's memory"
-    return f"The job does not fit in {room}. Use a smaller batch or model, or a lower precision."
+    ways = "a smaller batch or model, or a lower precision"
+    if request.spec.backward:
+        ways += ", or checkpoint to a step_budget that fits"
+    return f"The job does not fit in {room}. Use {ways}."

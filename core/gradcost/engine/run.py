@@ -2,22 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 
 import torch
 
+from gradcost.engine.checkpoint.job import run_checkpoint
 from gradcost.engine.environment import describe
-from gradcost.engine.measure import Progress, measure
-from gradcost.engine.models import Workload, build_workload, import_libraries
+from gradcost.engine.measure import Measurement, Progress
+from gradcost.engine.models import import_libraries
 from gradcost.engine.recorder.calls import Call
 from gradcost.engine.recorder.devices import Device, device_for
 from gradcost.engine.step import Step
+from gradcost.engine.strategy import Bench, Verdict
+from gradcost.job import Failure
+from gradcost.printable import printable
 from gradcost.profile import FORMAT, Check, Profile
 from gradcost.spec import Spec
 from gradcost.wire import Request
-
-_STRATEGIES: dict[str, Callable[[Workload, Spec, torch.device], Step]] = {"plain": Step}
 
 _NO_CHECK = Check(
     passed=None, max_error=None, note="Plain autograd is what other strategies are held against."
@@ -32,6 +32,8 @@ _LEFT_IN_EVAL = (
 class Result:
     profile: Profile
     calls: list[Call]
+    # Why the job fails although it has a profile.
+    failure: Failure | None = None
 
 
 def device_of(spec: Spec) -> Device:
@@ -40,17 +42,22 @@ def device_of(spec: Spec) -> Device:
     return device_for(spec.device)
 
 
+def _run_plain(bench: Bench) -> tuple[Measurement, Verdict]:
+    return bench.measure(Step), Verdict(check=_NO_CHECK, strategy={"kind": "plain"})
+
+
+_STRATEGIES: dict[str, Callable[[Bench], tuple[Measurement, Verdict]]] = {
+    "plain": _run_plain,
+    "checkpoint": run_checkpoint,
+}
+
+
 def run(request: Request, progress: Progress = lambda _: None) -> Result:
     spec = request.spec
     device = device_of(spec)
     import_libraries(spec)
     torch.set_num_threads(spec.threads)
-
-    def build() -> Step:
-        return _STRATEGIES[spec.strategy.kind](build_workload(request), spec, device.torch)
-
-    save = partial(_save_gradients, request.tensors_file) if request.tensors_file else None
-    measured = measure(build, device, spec.steps, progress, save)
+    measured, verdict = _STRATEGIES[spec.strategy.kind](Bench(request, device, progress))
     workload = measured.step.workload
     left_in_eval = not (workload.model.training or spec.eval_mode) and spec.backward
     profile = Profile(
@@ -60,21 +67,16 @@ def run(request: Request, progress: Progress = lambda _: None) -> Result:
         estimated=False,
         memory=measured.memory,
         time=measured.time,
-        check=_NO_CHECK,
-        strategy={"kind": spec.strategy.kind},
-        notes=measured.notes + [_LEFT_IN_EVAL] * left_in_eval,
+        check=verdict.check,
+        strategy=verdict.strategy,
+        notes=verdict.notes + measured.notes + [_LEFT_IN_EVAL] * left_in_eval,
         functions=measured.analysis.functions,
     )
-    return Result(profile, measured.analysis.calls)
+    return Result(profile, measured.analysis.calls, _failure(verdict))
 
 
-def _save_gradients(file: Path, step: Step) -> None:
-    from safetensors.torch import save_file
-
-    gradients = {
-        # A copy, because safetensors refuses tensors that share a storage.
-        f"grad/{name}": parameter.grad.to_dense().to("cpu", copy=True).contiguous()
-        for name, parameter in step.workload.model.named_parameters()
-        if parameter.grad is not None
-    }
-    save_file(gradients, file)
+def _failure(verdict: Verdict) -> Failure | None:
+    if verdict.check.passed is False:
+        message = f"{verdict.check.note} Do not train with this strategy on this model."
+        return Failure(kind="check_failed", message=printable(message))
+    return None if verdict.error is None else Failure.of(verdict.error)

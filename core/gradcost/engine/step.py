@@ -28,13 +28,13 @@ class Step:
         self._backward = spec.backward
         self._device = device
         self._autocast_dtype = _AUTOCASTS.get(spec.precision)
-        self._slices = slices_of(workload, spec.accumulate, spec.batch_size)
+        self.slices = slices_of(workload, spec.accumulate, spec.batch_size)
         # The usual first scale of 2^16 overflows, and a step that overflows skips its optimizer.
         scaled = spec.precision == "amp-fp16" and self.optimizer is not None
         self._scaler = torch.GradScaler(device.type, init_scale=1.0) if scaled else None
 
     def __call__(self, before_update: Callable[[], None] | None = None) -> None:
-        for piece in self._slices:
+        for piece in self.slices:
             if self._backward:
                 self._differentiate(piece)
             else:
@@ -45,6 +45,16 @@ class Step:
         if self.optimizer is not None:
             with scope("optimizer", phase="optimizer"):
                 self._update(self.optimizer)
+
+    def loss(self, piece: Slice) -> Tensor:
+        with self._autocast():
+            with scope("forward"):
+                output = piece.workload.forward()
+            with scope("loss"):
+                loss = piece.workload.loss_of(output)
+                del output
+                loss = loss if piece.weight == 1 else loss * piece.weight
+                return loss if self._scaler is None else self._scaler.scale(loss)
 
     def clear_gradients(self) -> None:
         self.workload.modules().zero_grad(set_to_none=True)
@@ -62,7 +72,7 @@ class Step:
         return notes
 
     def _differentiate(self, piece: Slice) -> None:
-        loss = self._loss(piece)
+        loss = self.loss(piece)
         if not loss.requires_grad:
             raise SpecError(
                 "backward: the loss depends on no trainable parameter. "
@@ -70,16 +80,6 @@ class Step:
             )
         with scope("backward", phase="backward"):
             loss.backward()
-
-    def _loss(self, piece: Slice) -> Tensor:
-        with self._autocast():
-            with scope("forward"):
-                output = piece.workload.forward()
-            with scope("loss"):
-                loss = piece.workload.loss_of(output)
-                del output
-                loss = loss if piece.weight == 1 else loss * piece.weight
-                return loss if self._scaler is None else self._scaler.scale(loss)
 
     def _update(self, optimizer: torch.optim.Optimizer) -> None:
         if self._scaler is None:

@@ -41,6 +41,8 @@ class Launch:
 class Outcome:
     profile: Profile
     gzipped_trace: bytes
+    # A failed check or a missed budget fails the job, which keeps its profile.
+    failure: Failure | None = None
 
 
 def supervise(server: ForkServer, launch: Launch) -> Outcome:
@@ -137,7 +139,9 @@ def _outcome(engine: EngineProcess) -> Outcome:
         raise JobFailedError(failure.message, failure.kind, failure.traceback)
     if status == 0 and (folder / wire.PROFILE_FILE).exists():
         profile = Profile.model_validate_json((folder / wire.PROFILE_FILE).read_bytes())
-        return Outcome(profile, (folder / wire.TRACE_FILE).read_bytes())
+        verdict = folder / wire.VERDICT_FILE
+        failed = Failure.model_validate_json(verdict.read_bytes()) if verdict.exists() else None
+        return Outcome(profile, (folder / wire.TRACE_FILE).read_bytes(), failed)
     doing = engine.progress or "starting"
     raise JobFailedError(
         f"The engine process {_ending(status)} while {doing}. See its log.", "crash"

@@ -1,5 +1,6 @@
 """The short report that a terminal shows."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import TypeVar
 
@@ -19,11 +20,13 @@ def profile_text(profile: Profile) -> str:
     memory = profile.memory
     is_planned = profile.strategy["kind"] == "checkpoint"
     plan = CheckpointSummary.model_validate(profile.strategy) if is_planned else None
-    head = [_headline(profile), *([plan_headline(plan), _check(profile.check)] if plan else [])]
+    head = [_headline(profile)]
+    if plan:
+        head += [_phases(profile.functions), plan_headline(plan), _check(profile.check)]
     parts = [
         "\n".join(head),
         _composition(memory.at_peak),
-        plan and plan_table(plan),
+        plan_table(plan) if plan else "",
         _leaks(memory.leak_sites),
         *_rankings(memory.at_peak_sites, profile.functions, profile.notes),
     ]
@@ -71,6 +74,14 @@ def _headline(profile: Profile) -> str:
             f"{format_bytes(memory.reserved_peak_bytes)} reserved"
         )
     return "\n".join(lines)
+
+
+def _phases(functions: list[Function]) -> str:
+    seconds: dict[str, float] = defaultdict(float)
+    for function in functions:
+        seconds[function.phase] += function.self_seconds
+    whole = sum(seconds.values()) or 1
+    return f"Time  {', '.join(f'{part / whole:.0%} {phase}' for phase, part in seconds.items())}"
 
 
 def _check(check: Check) -> str:

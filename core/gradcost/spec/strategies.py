@@ -45,7 +45,7 @@ class Plain(Section):
 
 
 class Checkpoint(Section):
-    """Drop values in the forward pass and recompute them in backward, by a policy or to a budget."""
+    """Drop values in forward and recompute them in backward, by a policy or to a budget."""
 
     kind: Literal["checkpoint"] = "checkpoint"
     policy: Policy | None = None

@@ -43,9 +43,13 @@ class Lease:
         with self.database.transaction() as connection:
             return self._update(connection, values, log)
 
-    def succeed(self, profile: Profile, gzipped_trace: bytes, log: str) -> bool:
+    def succeed(
+        self, profile: Profile, gzipped_trace: bytes, log: str, failure: Failure | None = None
+    ) -> bool:
+        """With a `failure`, the job fails and keeps its profile."""
+        state = ending("succeeded") if failure is None else ending("failed", failure)
         with self.database.transaction() as connection:
-            if held := self._update(connection, ending("succeeded"), log):
+            if held := self._update(connection, state, log):
                 results.save(connection, self.job_id, profile, gzipped_trace)
             return held
 

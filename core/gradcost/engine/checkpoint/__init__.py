@@ -1,4 +1,4 @@
-"""Keep some of a forward pass's values, and recompute the rest. `docs/checkpointing.md` is the guide."""
+"""Keep some of a forward pass's values, and recompute the rest. See docs/checkpointing.md."""
 
 from gradcost.engine.checkpoint.plan import CheckpointPlan
 from gradcost.engine.checkpoint.planning import plan_checkpoints

@@ -28,8 +28,8 @@ class OpPlanner:
         guess_backward(hollow)
         frugal = _search_on(hollow)
         survey = rehearsal.full_survey
-        full = unless_out_of_memory(lambda: survey(_instructions(hollow, frugal.once).choices()))
-        full = full or survey(_instructions(hollow, frugal.lowest).choices())
+        full = unless_out_of_memory(lambda: survey(instructions_for(hollow, frugal.once).choices()))
+        full = full or survey(instructions_for(hollow, frugal.lowest).choices())
         self.graph = merged(hollow, full)
         self._search = _search_on(self.graph)
         self.plain_peak_bytes = self._search.plain.peak_bytes
@@ -66,7 +66,7 @@ class OpPlanner:
 
     def _measured(self, outcome: Outcome, known_bytes: int | None = None) -> CheckpointPlan:
         graph, model = self.graph, self._rehearsal.model
-        instructions = _instructions(graph, outcome)
+        instructions = instructions_for(graph, outcome)
         summary = CheckpointSummary(
             method="ops",
             policy=None,
@@ -89,7 +89,7 @@ def _search_on(graph: Graph) -> Search:
     return Search(Layout(graph))
 
 
-def _instructions(graph: Graph, outcome: Outcome) -> Instructions:
+def instructions_for(graph: Graph, outcome: Outcome) -> Instructions:
     if len(outcome.runs) == len(graph.nodes):
         return Instructions()
     ops: dict[str, dict[str, list[tuple[int, int]]]] = {}

@@ -66,37 +66,32 @@ def plan_checkpoints(
     strategy = parse_section(
         Checkpoint, {"step_budget": step_budget, "policy": policy, "keep": keep}
     )
-    plan = plan_step(model, [compute_loss] * min(accumulate, 2), strategy, _device_of(model))
+    if has_lazy_layers(model):
+        raise CheckpointError(
+            "The model has lazy layers without weights. Run it once on a small batch, then plan."
+        )
+    rehearsal = Rehearsal(model, [compute_loss] * min(accumulate, 2), _device_of(model))
+    plan = plan_step(rehearsal, strategy)
     if error := budget_error(plan.summary):
         raise error
     return plan
 
 
-def plan_step(
-    model: nn.Module,
-    losses: Sequence[Loss],
-    strategy: Checkpoint,
-    device: torch.device,
-    least_plain_bytes: int = 0,
-) -> CheckpointPlan:
-    """If the budget cannot be met, this gives the plan with the lowest peak.
+def has_lazy_layers(model: nn.Module) -> bool:
+    return any(map(is_lazy, chain(model.parameters(), model.buffers())))
 
-    `least_plain_bytes` is the peak of what the step does after backward, which a share includes.
-    """
-    if any(map(is_lazy, chain(model.parameters(), model.buffers()))):
-        raise CheckpointError(
-            "The model has lazy layers without weights. Run it once, on a small batch, and then plan."
-        )
-    rehearsal = Rehearsal(model, losses, device)
+
+def plan_step(rehearsal: Rehearsal, strategy: Checkpoint) -> CheckpointPlan:
+    """If the budget cannot be met, this gives the plan with the lowest peak."""
     with rehearsal.undone():
         ops, reason = _op_planner(rehearsal)
-        plain_bytes = ops and ops.plain_peak_bytes
+        plain_bytes = ops.plain_peak_bytes if ops else None
         if strategy.step_budget is None:
             plan, budget = _by_policy(rehearsal, ops, reason, strategy), None
         else:
             ran_bytes = _plain_if_near(rehearsal, strategy.step_budget, plain_bytes)
             plain_bytes = ran_bytes or plain_bytes
-            budget = _budget(strategy.step_budget, plain_bytes, least_plain_bytes, reason)
+            budget = _budget(strategy.step_budget, plain_bytes, reason)
             if ran_bytes is not None and ran_bytes <= budget:
                 plan = ops.plain(ran_bytes) if ops else BlockPlanner(rehearsal, reason).plain()
             else:
@@ -105,7 +100,7 @@ def plan_step(
         update={
             "policy": strategy.policy,
             "step_budget_bytes": budget,
-            "plain_peak_bytes": plain_bytes and max(plain_bytes, least_plain_bytes),
+            "plain_peak_bytes": plain_bytes,
             "notes": plan.summary.notes + [_STEPS_DIFFER] * rehearsal.steps_differ,
         }
     )
@@ -175,13 +170,13 @@ def _plain_if_near(rehearsal: Rehearsal, asked: int | str, predicted: int | None
     return unless_out_of_memory(lambda: rehearsal.peak_bytes(nullcontext))
 
 
-def _budget(asked: int | str, plain_bytes: int | None, least_bytes: int, reason: str) -> int:
+def _budget(asked: int | str, plain_bytes: int | None, reason: str) -> int:
     if plain_bytes is None and isinstance(asked, str):
         raise CheckpointError(
-            f"step_budget is {asked} of the plain step, which does not fit and cannot be predicted, "
-            f"because {reason}. Give the budget as a size."
+            f"step_budget is {asked} of the plain step, which does not fit and cannot be "
+            f"predicted, because {reason}. Give the budget as a size."
         )
-    return budget_bytes(asked, max(plain_bytes or 0, least_bytes))
+    return budget_bytes(asked, plain_bytes or 0)
 
 
 def _peak(plan: CheckpointPlan) -> int:

@@ -51,8 +51,9 @@ class Rehearsal:
         _forward(self._losses[-1], around)
 
     def largest_forward(self) -> Graph:
-        """A hollow survey of the largest of a few steps. Later runs start from that step's state."""
-        outlines, largest = [], None
+        """A hollow survey of the largest of a few steps. Later runs start from its state."""
+        outlines: list[object] = []
+        largest = None
         while len(outlines) < (_MOST_PROBES if self.steps_differ else _PROBES):
             rewind = self.state.saved()
             graph = self._surveyed(None)

@@ -23,14 +23,19 @@ class State:
     """Module attributes, random generators, and each tensor that a step is seen to write."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self.device = device
+        # Those of torch that a step may draw from.
+        self.generators: list[torch.Generator] = []
         self._model = model
         # By id, a way to save each thing that was met in a step, and its state when it was met.
         self._met: dict[int, tuple[Callable[[], Restore], Restore]] = {}
-        for generator in default_generators(device):
+        for generator in _default_generators(device):
             self.before_draw(generator)
 
     def before_draw(self, generator: torch.Generator) -> None:
-        self._meet(generator._cdata, partial(saved_generator, generator))
+        if (key := private.identity_of(generator)) not in self._met:
+            self.generators.append(generator)
+            self._meet(key, partial(_saved_generator, generator))
 
     def before_write(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
@@ -59,16 +64,15 @@ class State:
         return restore
 
     def _meet(self, key: int, save: Callable[[], Restore]) -> None:
-        if key not in self._met:
-            self._met[key] = (save, save())
+        self._met[key] = (save, save())
 
 
-def default_generators(device: torch.device) -> list[torch.Generator]:
+def _default_generators(device: torch.device) -> list[torch.Generator]:
     own = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
     return [torch.default_generator, *own]
 
 
-def saved_generator(generator: torch.Generator) -> Restore:
+def _saved_generator(generator: torch.Generator) -> Restore:
     clone = generator.clone_state()
     return lambda: generator.set_state(clone.get_state())
 
@@ -81,7 +85,7 @@ def saved_generators(model: nn.Module) -> Iterator[Restore]:
         yield partial(numpy.random.set_state, numpy.random.get_state())
     for value in (value for module in model.modules() for value in vars(module).values()):
         if isinstance(value, torch.Generator):
-            yield saved_generator(value)
+            yield _saved_generator(value)
         elif type(value) is random.Random:
             yield partial(value.setstate, value.getstate())
         elif numpy and isinstance(value, numpy.random.RandomState):

@@ -15,7 +15,7 @@ from torch.nn.modules.module import register_module_forward_hook
 
 from gradcost.engine.checkpoint.planner.costs import seconds_of
 from gradcost.engine.checkpoint.planner.graph import Graph, Happening, Node
-from gradcost.engine.checkpoint.runtime import private
+from gradcost.engine.checkpoint.runtime import batch_norm, private
 from gradcost.engine.checkpoint.runtime.ops import (
     Arguments,
     Keywords,
@@ -23,7 +23,7 @@ from gradcost.engine.checkpoint.runtime.ops import (
     is_side_output,
     tensors_in,
 )
-from gradcost.engine.checkpoint.runtime.saved import Saved
+from gradcost.engine.checkpoint.runtime.saved import Saved, unpack
 from gradcost.engine.checkpoint.runtime.tape import Choices, Tape
 from gradcost.engine.checkpoint.runtime.values import Recipe, bytes_of
 from gradcost.engine.checkpoint.state import State
@@ -110,13 +110,13 @@ class Survey(Tape):
                 self._pin(cell)
         return _Save(None if self._hollow else super().pack(tensor), index, self._mark)
 
-    def unpack(self, saved: _Save) -> Tensor:
-        if saved.saved is None or self._in_forward:
+    def unpack(self, packed: _Save) -> Tensor:
+        if packed.saved is None or self._in_forward:
             raise UnsupportedError("the forward pass takes gradients itself")
-        if saved.index is not None:
-            self._mark((Happening.UNPACK, saved.index))
+        if packed.index is not None:
+            self._mark((Happening.UNPACK, packed.index))
         with self._ours():
-            return saved.saved.unpack(self._compare)
+            return unpack(packed.saved, self._compare)
 
     def run(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
         given = list(tensors_in((args, list(kwargs.values()))))
@@ -145,6 +145,9 @@ class Survey(Tape):
         read = [] if op.is_blank or op.fill else inputs
         moved = [] if op.is_blank else results or written
         node.seconds = seconds_of(op.family, op.is_random, read, moved, self._device.type)
+        self.graph.forward_seconds += node.seconds
+        if op.is_batch_norm and len(node.outputs) == 1 and batch_norm.has_shortcut(op, args):
+            node.seconds = seconds_of("addcmul", False, read, moved, self._device.type)
         if made and not op.repeatable:
             self.graph.obstacles.add(f"{op.name} is not one of torch's own ops")
         return result
@@ -213,7 +216,7 @@ class Survey(Tape):
         return cell.value
 
     def _read(self, tensor: Tensor) -> _Cell | None:
-        """If the content is not what its op left, neither that op nor its readers can be repeated."""
+        """If the content is not what its op left, that op and its readers cannot be repeated."""
         storage = tensor.untyped_storage()
         cell = self._cells.get(id(storage))
         if cell is not None and self._hollow:
@@ -235,12 +238,14 @@ class Survey(Tape):
         if any(self.graph.makers[value] in self._spoiled for value in node.inputs):
             self._spoiled.add(index)
             return
-        # Workspaces come as bytes, and have gaps that are never written.
         expected = self._fingerprints[index]
-        if len(expected) == len(node.outputs + node.side_outputs) and tensor.dtype != torch.uint8:
-            if _fingerprint(tensor.untyped_storage()) not in expected.values():
-                self._spoiled.add(index)
-                node.is_pinned = True
+        is_whole = len(expected) == len(node.outputs + node.side_outputs)
+        # Workspaces come as bytes, and have gaps that are never written.
+        if not is_whole or tensor.dtype == torch.uint8:
+            return
+        if _fingerprint(tensor.untyped_storage()) not in expected.values():
+            self._spoiled.add(index)
+            node.is_pinned = True
 
     def _pin(self, cell: _Cell) -> None:
         self.graph.nodes[self.graph.makers[cell.value]].is_pinned = True

@@ -56,7 +56,7 @@ def _counted_blocks(log: list[Change | Mark]) -> set[int]:
     """Those made outside every span. One that is never freed is a cache, which only a first step
     makes."""
     spans: list[list[int]] = [[]]
-    freed = set()
+    freed: set[int] = set()
     for entry in log:
         if isinstance(entry, Change):
             (spans[-1].append if entry.bytes > 0 else freed.add)(entry.block)

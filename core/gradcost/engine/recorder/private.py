@@ -13,6 +13,7 @@ Event = Any
 
 ALLOCATION = "[memory]"
 BACKWARD_PREFIX = "autograd::engine::evaluate_function: "
+DISPATCH_MODE = "PythonDispatchMode"
 OPTIMIZER_PREFIX = "Optimizer."
 # On a CPU, autograd moves to another thread when backward passes nest deeper than this.
 MOST_NESTED_PASSES = 60

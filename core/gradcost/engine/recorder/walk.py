@@ -19,7 +19,8 @@ Visit = Callable[[Event, Call | None, Place], None]
 _PLUMBING_OPS = (
     "_reshape_alias _unsafe_view alias as_strided as_strided_ detach empty empty_like "
     "empty_strided expand lift_fresh narrow new_empty new_empty_strided permute resize_ "
-    "resolve_conj resolve_neg result_type select slice squeeze t transpose unsqueeze view"
+    "resolve_conj resolve_neg result_type select slice squeeze t transpose unsqueeze view "
+    "_has_compatible_shallow_copy_type"
 )
 _PLUMBING = {"detach", *(f"aten::{name}" for name in _PLUMBING_OPS.split())}
 # What the other views end in. It holds no event itself.
@@ -98,6 +99,8 @@ class Walk:
             visit = partial(visits.get(meaning.kind, self._span), meaning)
         elif meaning is not None:
             visit = lambda *_: self._changes.ledger.assign(meaning)  # noqa: E731
+        elif name == private.DISPATCH_MODE:
+            visit = self._dispatched
         elif not private.is_op(event):
             visit = self._inside
         elif name.startswith(private.BACKWARD_PREFIX):
@@ -141,7 +144,21 @@ class Walk:
         self._inside(event, call, Place(module, mark.source, phase, op, mark.sealed))
 
     def _redo(self, mark: Mark, event: Event, call: Call | None, _: Place) -> None:
-        self._inside(event, call, Place(mark.module, mark.source, "recompute", object(), True))
+        place = Place(mark.module, mark.source, "recompute", object(), True)
+        for child in threads.on_same_thread(event):
+            # Here an empty result is the op that is redone, and no part of another.
+            if child.name == "aten::empty_strided":
+                self._aten(child.name, child, call, place)
+            else:
+                self._visit(child, call, place)
+
+    def _dispatched(self, event: Event, call: Call | None, place: Place) -> None:
+        """A dispatch mode takes an op, and calls it again. That is one call."""
+        for child in threads.on_same_thread(event):
+            if call is not None and child.name == call.name:
+                self._inside(child, call, place)
+            else:
+                self._visit(child, call, place)
 
     def _span(self, mark: Mark, event: Event, parent: Call | None, place: Place) -> None:
         is_module = mark.kind == "module"

@@ -30,7 +30,8 @@ _HALF_SPEEDUPS = {"cpu": 1, "cuda": 10}
 
 _INTRICATE = (
     "tanh", "exp", "log", "erf", "sin", "cos", "gelu", "silu", "mish", "elu", "sigmoid", "softplus",
-    "softmax", "batch_norm", "group_norm", "pool", "upsample", "sort", "topk", "grid_sampler", "fft",
+    "softmax", "batch_norm", "group_norm", "pool", "upsample", "sort", "topk", "grid_sampler",
+    "fft",
 )  # fmt: skip
 
 

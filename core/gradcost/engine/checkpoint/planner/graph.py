@@ -30,6 +30,7 @@ class Node:
     module: str
     op: str
     family: str
+    # What running it again costs.
     seconds: float = 0.0
     inputs: list[int] = field(default_factory=list)
     outputs: list[int] = field(default_factory=list)
@@ -59,14 +60,11 @@ class Graph:
     backward: list[Event] = field(default_factory=list)
     # The bytes that no plan changes, at most before the first event.
     opening_bytes: int = 0
+    forward_seconds: float = 0.0
     # The values that each module returned.
     returns: dict[str, list[int]] = field(default_factory=dict)
     # Why some values cannot be dropped, in words.
     obstacles: set[str] = field(default_factory=set)
-
-    @property
-    def forward_seconds(self) -> float:
-        return sum(node.seconds for node in self.nodes)
 
     @property
     def saved_bytes(self) -> int:

@@ -108,7 +108,7 @@ class Nested:
     def _decide(
         self, i: int, j: int, level: int, horizons: list[int]
     ) -> list[tuple[int, int, int]]:
-        """Find again the choice that gave an entry, note it, and return the ranges that are left."""
+        """Find again the choice that gave an entry and note it. Returns the ranges left."""
         layout, stage, table = self._layout, self._stages[i], self._seconds
         graph, available = layout.graph, self.levels_bytes[level]
         horizon = KEEP if j == len(self._stages) else self._bounds[j] - 1

@@ -46,8 +46,10 @@ def modules_named(patterns: Sequence[str], paths: Sequence[str]) -> dict[str, li
             path
             for path in paths
             if path == pattern
-            or (path and path.count(".") + 1 == len(parts))
-            and all(map(fnmatchcase, path.split("."), parts))
+            or (
+                (path and path.count(".") + 1 == len(parts))
+                and all(map(fnmatchcase, path.split("."), parts))
+            )
         ]
         if not found[pattern]:
             names = [path for path in paths if path]

@@ -1,8 +1,8 @@
 """Spend the room that a plan leaves: keep the values that save the most time for their bytes.
 
 Simulating each candidate would take quadratic time. But keeping a value only strikes runs out of
-the schedule and moves the ends of a few lifetimes, so its effect on the profile can be written down.
-A simulation then confirms each batch of such moves.
+the schedule and moves the ends of a few lifetimes, so its effect on the profile can be written
+down. A simulation then confirms each batch of such moves.
 """
 
 import heapq

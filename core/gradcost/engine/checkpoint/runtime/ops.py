@@ -37,9 +37,9 @@ _BLANKS = {
 # These read only the shape of their tensor, so a repeat fills a blank instead.
 _FILLS: dict[str, Callable[..., object]] = {
     "zeros_like": Tensor.zero_,
-    "new_zeros": Tensor.zero_,
+    "new_zeros": lambda blank, _: blank.zero_(),
     "ones_like": lambda blank: blank.fill_(1),
-    "new_ones": lambda blank: blank.fill_(1),
+    "new_ones": lambda blank, _: blank.fill_(1),
     "full_like": Tensor.fill_,
     "new_full": lambda blank, _, number: blank.fill_(number),
     "rand_like": Tensor.uniform_,

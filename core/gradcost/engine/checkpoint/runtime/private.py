@@ -40,6 +40,14 @@ def is_plain(tensor: Tensor) -> bool:
     return plain
 
 
+def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    """Cheaper than `is_plain`, for telling that a tensor lies in no storage of interest."""
+    try:
+        return tensor.untyped_storage() if type(tensor) in _CLASSES else None
+    except (RuntimeError, NotImplementedError):
+        return None
+
+
 def alias_of(tensor: Tensor) -> Tensor:
     """The same memory and version counter, without the graph, whatever modes are on."""
     with without_modes(), _C._SetExcludeDispatchKeyGuard(_VERSIONING, False):
@@ -47,7 +55,10 @@ def alias_of(tensor: Tensor) -> Tensor:
 
 
 def version_of(tensor: Tensor) -> int:
-    return -1 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # A tensor from inference mode has none, and cannot be written.
+        return -1
 
 
 def in_custom_function() -> bool:
@@ -69,6 +80,11 @@ def schema_of(func: Any) -> Any:
 def kernel_of(func: Any) -> Callable[..., Any]:
     """What an op's `__call__` forwards to."""
     return func._op  # type: ignore[no-any-return]
+
+
+def identity_of(generator: torch.Generator) -> int:
+    """An op's argument is another Python object than the one that the user passed."""
+    return generator._cdata  # type: ignore[attr-defined,no-any-return]
 
 
 def buffers_of(module: torch.nn.Module) -> dict[str, Tensor | None]:

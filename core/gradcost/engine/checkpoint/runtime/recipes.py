@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcost.engine.checkpoint.runtime import private
+from gradcost.engine.checkpoint.runtime import batch_norm, private
 from gradcost.engine.checkpoint.runtime.ops import Arguments, Keywords, Op
 from gradcost.engine.checkpoint.runtime.storages import Storages
 from gradcost.engine.checkpoint.runtime.values import Recipe, Value, View
@@ -47,7 +47,16 @@ def draft(
     return recipe
 
 
-def from_shape_alone(op: Op, result: Tensor) -> Callable[..., Tensor]:
+def shorten(recipe: Recipe, op: Op, args: Arguments, result: Any) -> None:
+    """Once the op has run, its result may allow a cheaper way to the same bits."""
+    if op.is_blank or op.fill:
+        recipe.call = _from_shape_alone(op, result)
+    elif op.is_batch_norm and len(recipe.outputs) == 1 and batch_norm.has_shortcut(op, args):
+        recipe.call = partial(batch_norm.normalise, result[1].detach(), result[2].detach())
+        del recipe.args[3:]
+
+
+def _from_shape_alone(op: Op, result: Tensor) -> Callable[..., Tensor]:
     """What stands in for an op such as `empty_like`, which must not keep its argument alive."""
     blank = partial(
         torch.empty_strided,

@@ -1,4 +1,7 @@
-"""What autograd is given in place of a tensor that it saves."""
+"""What autograd is given in place of a tensor that it saves.
+
+Autograd skips its check for in-place changes when hooks do the saving, so that is made here.
+"""
 
 import torch
 from torch import Tensor
@@ -9,46 +12,46 @@ from gradcost.engine.checkpoint.runtime.storages import Slot, Storages
 from gradcost.engine.checkpoint.runtime.values import View
 from gradcost.engine.recorder import scope
 
+# A tensor and its version. For a dropped one: a tensor without memory that still counts its
+# versions, and then where the real one lies. A tuple, because there are thousands in a step.
+Saved = tuple[Tensor, int, Slot | None, View | None]
+
 _NOTHING = torch.empty(0, device="cpu")
 
 
-class Saved:
-    """Autograd skips its check for in-place changes when hooks save a tensor, so it is made here."""
+def pack(storages: Storages, tensor: Tensor) -> Saved:
+    version = private.version_of(tensor)
+    storage = private.storage_of(tensor)
+    if storage is None:
+        return tensor.detach(), version, None, None
+    slot = storages.dropped.get(id(storage))
+    if slot is not None and (
+        slot.value.is_blank or not (storage.resizable() and private.is_plain(tensor))
+    ):
+        storages.keep(tensor)
+        slot = None
+    if slot is None:
+        # A node that held its own result would never be freed.
+        return tensor if tensor.is_leaf else private.alias_of(tensor), version, None, None
+    counter = private.alias_of(tensor)
+    with private.without_modes():
+        counter.data = _NOTHING
+    return counter, version, slot, View(tensor)
 
-    __slots__ = ("_alias", "_slot", "_version", "_view")
 
-    def __init__(self, tensor: Tensor, storages: Storages) -> None:
-        self._slot: Slot | None = None
-        self._version = private.version_of(tensor)
-        if not private.is_plain(tensor):
-            self._alias = tensor.detach()
-            return
-        self._alias = private.alias_of(tensor)
-        storage = tensor.untyped_storage()
-        slot = storages.dropped.get(id(storage))
-        if slot is None:
-            return
-        if slot.value.is_blank or not storage.resizable():
-            storages.keep(tensor)
-            return
-        self._slot, self._view = slot, View(tensor)
-        # The alias lets go of the memory, and still counts versions.
-        with private.without_modes():
-            self._alias.data = _NOTHING
-
-    def unpack(self, witness: Witness | None = None) -> Tensor:
-        slot = self._slot
-        if (version := private.version_of(self._alias)) != self._version:
-            shape = self._alias.shape if slot is None else self._view.size
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an "
-                f"inplace operation: a tensor of shape {tuple(shape)} is at version {version}; "
-                f"expected version {self._version} instead."
-            )
-        if slot is None:
-            return self._alias
-        base = slot.value.tensor
-        if base is not None:
-            return self._view.on(base).detach()
-        with scope("recompute", phase="recompute"), private.below_autograd():
-            return self._view.on(recompute(slot.value, witness))
+def unpack(saved: Saved, witness: Witness | None = None) -> Tensor:
+    tensor, version, slot, view = saved
+    if private.version_of(tensor) != version:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace "
+            f"operation: a tensor of shape {tuple(view.size if view else tensor.shape)} is at "
+            f"version {private.version_of(tensor)}; expected version {version} instead."
+        )
+    if slot is None or view is None:
+        return tensor
+    base = slot.value.tensor
+    if base is not None:
+        with private.without_torch_function():
+            return view.on(base)
+    with scope("recompute", phase="recompute"), private.below_autograd():
+        return view.on(recompute(slot.value, witness))

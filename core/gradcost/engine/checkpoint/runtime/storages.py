@@ -1,14 +1,13 @@
 """Know, during a forward pass, which value each storage holds."""
 
 import weakref
-from collections.abc import Container
-from typing import Any
+from collections.abc import Container, Iterable
 
 import torch
 from torch import Tensor
 
 from gradcost.engine.checkpoint.runtime import private
-from gradcost.engine.checkpoint.runtime.values import Value, copy_of
+from gradcost.engine.checkpoint.runtime.values import Value, bytes_of, copy_of
 from gradcost.engine.recorder.private import dense_parts
 
 
@@ -32,6 +31,7 @@ class Storages:
         self.dropped: dict[int, Slot] = {}
         # Storages that some recipe reads, and that must be copied before they are written.
         self._held: dict[int, weakref.ref[Value]] = {}
+        self._written: set[int] = set()
 
     def drop(self, storage: torch.UntypedStorage, value: Value) -> None:
         slot = self.dropped.get(id(storage))
@@ -66,7 +66,7 @@ class Storages:
         slot = self.dropped.pop(id(tensor.untyped_storage()), None)
         if slot is not None:
             slot.value = Value(None)
-            slot.value.tensor = private.alias_of(tensor)
+            slot.value.tensor = bytes_of(tensor.untyped_storage())
 
     def checkpoint(self, values: Container[Value | None]) -> int:
         """Keep a copy of those of the values that still have their storage. Returns its bytes."""
@@ -79,7 +79,8 @@ class Storages:
 
     def before_write(self, tensor: Tensor) -> None:
         """An op that will not run again is about to write to the tensor."""
-        for part in [tensor] if private.is_plain(tensor) else _parts(tensor):
+        for part in [tensor] if private.storage_of(tensor) is not None else _parts(tensor):
+            self._written.add(id(part.untyped_storage()))
             self.spare_readers(part)
             self.keep(part)
 
@@ -88,22 +89,28 @@ class Storages:
         if reference is not None and (value := reference()) is not None:
             value.copy_aside()
 
-    def close(self) -> None:
+    def close(self, buffers: Iterable[Tensor]) -> None:
+        """A buffer that this pass wrote is written by the next too, perhaps before backward."""
+        for buffer in buffers if not self._written.isdisjoint(self._held) else ():
+            if id(private.storage_of(buffer)) in self._written:
+                self.spare_readers(buffer)
         self.dropped.clear()
         self._held.clear()
 
-    def _forget(self, slot: Any) -> None:
+    def _forget(self, slot: Slot) -> None:
         if self.dropped.get(slot.key) is slot:
             del self.dropped[slot.key]
 
 
 def _parts(tensor: Tensor) -> list[Tensor]:
-    """The tensors with a storage behind one that is sparse, conjugate or of a subclass."""
-    found = []
-    for part in dense_parts(tensor):
-        try:
-            part.untyped_storage()
-        except (RuntimeError, NotImplementedError):
-            continue
-        found.append(part)
-    return found
+    """The tensors with a storage behind one that is sparse or of a subclass."""
+    with private.without_torch_function():
+        parts = [
+            part.as_subclass(Tensor) if _is_thin(part) else part for part in dense_parts(tensor)
+        ]
+    return [part for part in parts if private.storage_of(part) is not None]
+
+
+def _is_thin(tensor: Tensor) -> bool:
+    """A subclass that leaves dispatch alone has a storage like any other tensor."""
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__

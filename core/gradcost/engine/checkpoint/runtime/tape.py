@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from gradcost.engine import recorder
-from gradcost.engine.checkpoint.runtime import private, recipes
+from gradcost.engine.checkpoint.runtime import private, recipes, saved
 from gradcost.engine.checkpoint.runtime.ops import (
     Arguments,
     Keywords,
@@ -26,7 +26,6 @@ from gradcost.engine.checkpoint.runtime.ops import (
     tensors_in,
 )
 from gradcost.engine.checkpoint.runtime.places import Places
-from gradcost.engine.checkpoint.runtime.saved import Saved
 from gradcost.engine.checkpoint.runtime.storages import Storages
 from gradcost.engine.checkpoint.runtime.values import Recipe, Value
 
@@ -43,8 +42,9 @@ class Choices(NamedTuple):
 
 class Tape(private.TorchDispatchMode):
     def __init__(self, choices: Choices, paths: Mapping[nn.Module, str]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.places = Places(paths)
+        self._modules = paths.keys()
         self._cursors = {key: iter(calls) for key, calls in choices.ops.items()}
         self._most_stretch_bytes = choices.stretch_bytes
         self._stretch: list[weakref.ref[Value]] = []
@@ -61,17 +61,18 @@ class Tape(private.TorchDispatchMode):
             with self.places.followed(), hooks, self:
                 yield
         finally:
-            self._storages.close()
+            tables = map(private.buffers_of, self._modules)
+            self._storages.close(b for table in tables for b in table.values() if b is not None)
             self._cursors.clear()
 
     def pack(self, tensor: Tensor) -> Any:
-        return Saved(tensor, self._storages)
+        return saved.pack(self._storages, tensor)
 
-    def unpack(self, saved: Any) -> Tensor:
+    def unpack(self, packed: Any) -> Tensor:
         # Reading a node's saved tensor inside the block recomputes it with the tape still on.
         paused, self._paused = self._paused, True
         try:
-            return saved.unpack()  # type: ignore[no-any-return]
+            return saved.unpack(packed)
         finally:
             self._paused = paused
 
@@ -89,7 +90,7 @@ class Tape(private.TorchDispatchMode):
     def run(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
         self._index += 1
         cursor = self._cursors.get((self.places.path, op.name))
-        choice = cursor and next(cursor, None)
+        choice = None if cursor is None else next(cursor, None)
         if choice is None:
             return self._unplanned(op, args, kwargs)
         if choice[0]:
@@ -126,6 +127,8 @@ class Tape(private.TorchDispatchMode):
                 recipe.rank = value.recipe.rank
         recipe.span = recorder.span_for_redoing()
         self._name_outputs(recipe, op, result, written)
+        if recipe.outputs:
+            recipes.shorten(recipe, op, args, result)
         return result
 
     def _is_dropped(self, tensor: Tensor) -> bool:
@@ -149,14 +152,12 @@ class Tape(private.TorchDispatchMode):
         for place, storage in made:
             if is_side_output(storage.nbytes(), largest_bytes) or storages.knows(storage):
                 continue
-            if op.is_blank or op.fill:
-                recipe.call = recipes.from_shape_alone(op, result)
             value = Value(recipe, op.is_blank)
             recipe.outputs.append((place, weakref.ref(value)))
             storages.drop(storage, value)
 
     def _unplanned(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
-        """Drop, and now and then keep whatever the code still holds, which is a cut of its graph."""
+        """Drop, and now and then keep what the code still holds, which is a cut of its graph."""
         # A custom function may launch kernels that write unseen, and only planning can tell.
         if self._most_stretch_bytes is None or private.in_custom_function():
             return self._kept(op, args, kwargs)

@@ -97,4 +97,5 @@ def copy_of(storage: torch.UntypedStorage) -> Tensor:
 
 
 def bytes_of(storage: torch.UntypedStorage) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    with private.without_modes():
+        return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
