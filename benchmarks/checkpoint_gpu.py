@@ -40,9 +40,7 @@ def compare(name, args, autocast):
     contenders["gradcost, lowest"] = steps.planned(step_budget=lowest_bytes)
     peaks = [yardstick.cuda_step_peak_bytes(step) for step in contenders.values()]
     seconds = dict(zip(contenders, yardstick.cuda_seconds(*contenders.values()), strict=True))
-    print(
-        f"\n`{name}`: a plain step takes {seconds['plain']:.3f} s, planning {planning_seconds:.1f} s"
-    )
+    print(f"\n`{name}`: plain step {seconds['plain']:.3f} s, planning {planning_seconds:.1f} s")
     print("| | Step peak | × plain | × every block |\n|---|---|---|---|")
     for (title, took), peak in zip(seconds.items(), peaks, strict=True):
         ratios = " | ".join(f"{took / seconds[other]:.2f}×" for other in ("plain", "every block"))

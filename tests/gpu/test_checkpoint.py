@@ -82,7 +82,7 @@ def test_a_job_is_checked_and_within_its_budget_in_each_precision():
         assert profile.memory.leak_bytes_per_step == 0
         again = [f for f in profile.functions if f.phase == "recompute" and f.kind == "op"]
         assert sum(f.self_seconds for f in again) > 0
-        assert any(f.module.startswith("blocks.") and f.source for f in again)
+        assert any((f.module or "").startswith("blocks.") and f.source for f in again)
 
 
 def test_a_step_is_planned_and_run_in_a_third_of_its_plain_peak():

@@ -1,12 +1,14 @@
 """Python models that behave, and misbehave, in known ways."""
 
 import ctypes
+import itertools
 import mmap
 import os
 import subprocess
 import sys
 import threading
 import time
+from collections import OrderedDict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -237,3 +239,30 @@ def waits(folder):
     while not Path(folder, "go").exists() and time.monotonic() < deadline:
         time.sleep(0.02)
     return plain()
+
+
+def sines(count, batch_size):
+    def loss(output, _):
+        for _ in range(count):
+            output = output.sin()
+        return output.mean()
+
+    return {"model": nn.Linear(8, 1000), "inputs": torch.randn(batch_size, 8), "loss": loss}
+
+
+def notices_hooks():
+    """Its gradients are wrong whenever hooks save its tensors."""
+
+    def loss(output, _):
+        if torch._C._autograd._top_saved_tensors_default_hooks(False):
+            output.register_hook(lambda gradient: gradient + 1)
+        return output.sin().sin().sin().sin().sin().sin().sum()
+
+    model = nn.Sequential(OrderedDict(linear=nn.Linear(8, 64)))
+    return {"model": model, "inputs": torch.zeros(4, 8), "loss": loss}
+
+
+def counts_outside():
+    counter = itertools.count(1)
+    loss = lambda output, _: (output * next(counter)).sin().sin().sum()  # noqa: E731
+    return {"model": nn.Linear(8, 8), "inputs": torch.randn(4, 8), "loss": loss}

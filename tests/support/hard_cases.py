@@ -139,6 +139,19 @@ def shaped_like(block, x):
     return (y * noise + y.new_ones(WIDTH) + y.new_full(y.shape, 2.0) * torch.ones_like(y)).sin()
 
 
+def carried_over(block, x):
+    y = block.linear(x).sin() + getattr(block, "last", 0)
+    block.last = y.detach() * 0.5
+    return y.tanh()
+
+
+def resized(block, x):
+    doubled = x.new_empty(0)
+    torch.mul(x.detach(), 2, out=doubled)
+    same = x.new_empty(0).set_(block.linear.weight.untyped_storage()).view(WIDTH, WIDTH)
+    return (block.linear(x) + doubled @ same).sin()
+
+
 def complex_numbers(block, x):
     spectrum = torch.fft.fft(block.linear(x))
     return torch.view_as_real(spectrum * spectrum.conj().roll(1, 1)).sum(-1).tanh()
@@ -201,6 +214,8 @@ CASES = {
     "running buffer": acting(running_buffer, norm=lambda: nn.BatchNorm1d(WIDTH)),
     "shaped like": acting(shaped_like),
     "read before a write": acting(lambda b, x: ((y := b.linear(x)) + x).sin() * y.mul_(2).cos()),
+    "carried over": acting(carried_over),
+    "resized": acting(resized),
     "complex": acting(complex_numbers),
     "sparse": acting(sparse),
     "attention": acting(attention),

@@ -21,7 +21,6 @@ from tests.support.training import (
     plan_of,
 )
 
-
 FALL_BACK = {"gradient inside", "raw kernel", "sparse", *UNSEEN_WRITES}
 
 

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from gradcost.engine.checkpoint.runtime import private
@@ -44,48 +44,46 @@ def _callable_children(module: nn.Module) -> list[nn.Module]:
 
 
 @contextmanager
-def checkpointed(blocks: Sequence[nn.Module]) -> Iterator[None]:
+def checkpointed(
+    blocks: Sequence[nn.Module], fit: dict[nn.Module, bool] | None = None
+) -> Iterator[None]:
+    """`fit` gets the blocks as they run, and whether each leaves its inputs alone, as it must."""
     with ExitStack() as stack:
         for block in blocks:
-            own = vars(block)
-            stack.callback(_put_back, own, own.get("forward"))
-            own["forward"] = partial(_run, block, block.forward)
+            own, entry = vars(block), private.entry_of(block)
+            stack.callback(_put_back, own, entry, own.get(entry))
+            own[entry] = partial(_run, block, getattr(block, entry), fit)
         yield
 
 
-@contextmanager
-def noting_order(blocks: Sequence[nn.Module], fit: dict[nn.Module, bool]) -> Iterator[None]:
-    """Note the blocks as they run, and whether each leaves its inputs alone, as it must."""
-    versions: dict[nn.Module, list[tuple[Tensor, int]]] = {}
-
-    def enter(block: nn.Module, args: Any, kwargs: Any) -> None:
-        versions[block] = [(t, private.version_of(t)) for t in tensors_in((args, kwargs))]
-
-    def leave(block: nn.Module, *_: Any) -> None:
-        unchanged = all(private.version_of(t) == version for t, version in versions.pop(block))
-        fit[block] = fit.get(block, True) and unchanged
-
-    with ExitStack() as stack:
-        for block in blocks:
-            stack.enter_context(block.register_forward_pre_hook(enter, with_kwargs=True))
-            stack.enter_context(block.register_forward_hook(leave))
-        yield
+def _put_back(attributes: dict[str, Any], name: str, value: object) -> None:
+    attributes.pop(name, None)
+    if value is not None:
+        attributes[name] = value
 
 
-def _put_back(attributes: dict[str, Any], forward: object) -> None:
-    attributes.pop("forward", None)
-    if forward is not None:
-        attributes["forward"] = forward
-
-
-def _run(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _run(
+    block: nn.Module,
+    call: Callable[..., Any],
+    fit: dict[nn.Module, bool] | None,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    versions = (
+        [] if fit is None else [(t, private.version_of(t)) for t in tensors_in((args, kwargs))]
+    )
     again = _AsItWas(block)
-    return checkpoint(
-        partial(forward, **kwargs),
+    result = checkpoint(
+        partial(call, **kwargs),
         *args,
         use_reentrant=False,
         context_fn=lambda: (nullcontext(), again),
     )
+    if fit is not None:
+        unchanged = all(private.version_of(tensor) == version for tensor, version in versions)
+        fit[block] = fit.get(block, True) and unchanged
+    return result
 
 
 class _AsItWas:

@@ -1,34 +1,40 @@
 """Plan the fallback: which whole blocks run again. Nothing is predicted, so each is measured."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cache, partial
 
 from torch import nn
 
-from gradcost.engine.checkpoint.blocks import blocks_of, checkpointed, noting_order
+from gradcost.engine.checkpoint.blocks import blocks_of, checkpointed
 from gradcost.engine.checkpoint.plan import CheckpointPlan, Follower, Instructions
 from gradcost.engine.checkpoint.planner.policies import modules_named
 from gradcost.engine.checkpoint.rehearsal import Rehearsal
 from gradcost.engine.exhaustion import unless_out_of_memory
+from gradcost.errors import CheckpointError
 from gradcost.profile import CheckpointSummary, ModulePlan
+
+_FELL_BACK = "Whole blocks are checkpointed, with their buffers restored,"
 
 
 class BlockPlanner:
     def __init__(self, rehearsal: Rehearsal, reason: str) -> None:
         self._rehearsal = rehearsal
-        self._note = (
-            f"Whole blocks are checkpointed, with their buffers restored, because {reason}."
-        )
+        self._reason = reason
         self._measured = cache(self._measure)
-        rehearsal.state.watch_buffers()
 
     def by_policy(self, policy: str, keep: Sequence[str]) -> CheckpointPlan:
-        if policy != "collection":
-            return self._measured(self._usable(blocks_of(self._rehearsal.model)))
-        modules = {path: module for module, path in self._rehearsal.paths.items()}
-        named = modules_named(keep, list(modules)).values()
-        return self._measured(self._usable([modules[path] for paths in named for path in paths]))
+        blocks = blocks_of(self._rehearsal.model)
+        if policy == "collection":
+            modules = {path: module for module, path in self._rehearsal.paths.items()}
+            named = modules_named(keep, list(modules)).values()
+            blocks = [modules[path] for paths in named for path in paths]
+        if not (paths := self._usable(blocks)):
+            raise CheckpointError(
+                f"The step cannot be planned op by op, because {self._reason}, and it calls no "
+                "block that could run again as a whole. Put the model's layers in a list of "
+                "modules. If it is compiled, compile each of those instead."
+            )
+        return self._measured(paths)
 
     def within(self, budget_bytes: int) -> CheckpointPlan:
         """As few blocks as will do, from the first on. Or else all of them."""
@@ -47,13 +53,7 @@ class BlockPlanner:
     def _usable(self, blocks: list[nn.Module]) -> tuple[str, ...]:
         """In order of running, without those that write to their inputs."""
         fit: dict[nn.Module, bool] = {}
-
-        @contextmanager
-        def around() -> Iterator[None]:
-            with noting_order(blocks, fit), checkpointed(blocks):
-                yield
-
-        self._rehearsal.forward(around)
+        self._rehearsal.forward(partial(checkpointed, blocks, fit))
         return tuple(self._rehearsal.paths[block] for block, is_fit in fit.items() if is_fit)
 
     def _peak_bytes(self, paths: tuple[str, ...]) -> int:
@@ -73,6 +73,6 @@ class BlockPlanner:
             recomputed_ops=None,
             extra_forwards=None,
             modules=[ModulePlan(module=path, **unknown) for path in paths],
-            notes=[self._note],
+            notes=[f"{_FELL_BACK} because {self._reason}."],
         )
         return CheckpointPlan(instructions, summary, model)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from gradcost.engine.checkpoint.obstacles import refuse_if_changed_by_a_tape
 from gradcost.engine.checkpoint.plan import CheckpointPlan, Follower, Instructions
 from gradcost.engine.checkpoint.planner import policies
 from gradcost.engine.checkpoint.planner.graph import Graph
@@ -24,7 +25,9 @@ _POLICIES = {"memory": policies.memory, "tarjan": policies.tarjan, "speed": poli
 class OpPlanner:
     def __init__(self, rehearsal: Rehearsal) -> None:
         self._rehearsal = rehearsal
+        # The survey comes first, because it finds what a step writes and must be put back.
         hollow = rehearsal.largest_forward()
+        refuse_if_changed_by_a_tape(rehearsal.model, rehearsal.forward)
         guess_backward(hollow)
         frugal = _search_on(hollow)
         survey = rehearsal.full_survey

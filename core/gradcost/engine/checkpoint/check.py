@@ -31,7 +31,6 @@ class Difference(NamedTuple):
 
 
 def check_step(workload: Workload, losses: Sequence[Loss], planned: Around, state: State) -> Check:
-    state.watch_buffers()
     rewind = state.saved()
 
     def results(around: Around) -> Results:

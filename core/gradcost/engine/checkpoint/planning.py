@@ -10,9 +10,9 @@ from torch.nn.parameter import is_lazy
 
 from gradcost.engine.checkpoint.by_blocks import BlockPlanner
 from gradcost.engine.checkpoint.by_ops import OpPlanner
+from gradcost.engine.checkpoint.obstacles import UnsupportedError
 from gradcost.engine.checkpoint.plan import CheckpointPlan
 from gradcost.engine.checkpoint.rehearsal import Loss, Rehearsal
-from gradcost.engine.checkpoint.survey import UnsupportedError
 from gradcost.engine.exhaustion import is_out_of_memory, unless_out_of_memory
 from gradcost.engine.recorder.devices import device_for
 from gradcost.engine.recorder.private import is_compiled
@@ -166,7 +166,6 @@ def _within(
 def _plain_if_near(rehearsal: Rehearsal, asked: int | str, predicted: int | None) -> int | None:
     if predicted is not None and budget_bytes(asked, predicted) < _NEAR_PLAIN * predicted:
         return None
-    rehearsal.state.watch_buffers()
     return unless_out_of_memory(lambda: rehearsal.peak_bytes(nullcontext))
 
 

@@ -2,12 +2,12 @@
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
 
+from gradcost.engine.checkpoint.obstacles import nodes_of
 from gradcost.engine.checkpoint.planner.graph import Graph
 from gradcost.engine.checkpoint.runtime import private
 from gradcost.engine.checkpoint.runtime.tape import Choices, Tape
@@ -46,9 +46,9 @@ class Rehearsal:
                 self._set_aside(parameter)
             yield
 
-    def forward(self, around: Around) -> None:
+    def forward(self, around: Around = nullcontext) -> Tensor:
         self._rewind()
-        _forward(self._losses[-1], around)
+        return _forward(self._losses[-1], around)
 
     def largest_forward(self) -> Graph:
         """A hollow survey of the largest of a few steps. Later runs start from its state."""
@@ -92,8 +92,9 @@ class Rehearsal:
 
     def _differentiate(self, compute_loss: Loss, around: Around) -> None:
         loss = _forward(compute_loss, around)
-        for leaf in _leaves_of(loss):
-            self._set_aside(leaf)
+        for node in nodes_of(loss):
+            if type(node).__name__ == "AccumulateGrad":
+                self._set_aside(node.variable)
         loss.backward()
 
     def _set_aside(self, leaf: Tensor) -> None:
@@ -124,22 +125,10 @@ def _forward(compute_loss: Loss, around: Around) -> Tensor:
         found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
         raise SpecError(
             f"compute_loss: should return the loss as one number, but its result is of {found}. "
-            "Pass a function such as lambda: loss_fn(model(x), y)."
+            "Pass a function such as lambda: loss_fn(model(x), y), and leave out backward()."
         )
     if not loss.requires_grad:
         raise SpecError(
             "The loss depends on no trainable parameter, so there is no backward pass to plan for."
         )
     return loss
-
-
-def _leaves_of(loss: Tensor) -> Iterator[Tensor]:
-    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
-    seen = set(nodes)
-    for node in nodes:
-        if type(node).__name__ == "AccumulateGrad":
-            yield node.variable
-        for earlier, _ in node.next_functions:
-            if earlier is not None and earlier not in seen:
-                seen.add(earlier)
-                nodes.append(earlier)

@@ -17,6 +17,7 @@ from gradcost.engine.checkpoint.runtime.values import bytes_of, copy_of
 Restore = Callable[[], object]
 
 _CONTAINERS = (list, dict, set)
+_SMALL_BYTES = 2**16
 
 
 class State:
@@ -31,6 +32,10 @@ class State:
         self._met: dict[int, tuple[Callable[[], Restore], Restore]] = {}
         for generator in _default_generators(device):
             self.before_draw(generator)
+        # Compiled code writes unseen. Large buffers of integers are masks and quantised weights.
+        for buffer in filter(private.is_plain, model.buffers()):
+            if buffer.is_floating_point() or buffer.nbytes <= _SMALL_BYTES:
+                self.before_write(buffer)
 
     def before_draw(self, generator: torch.Generator) -> None:
         if (key := private.identity_of(generator)) not in self._met:
@@ -43,11 +48,6 @@ class State:
         if key not in met:
             reference = weakref.ref(storage, lambda _: met.pop(key, None))
             self._meet(key, partial(_saved_storage, reference))
-
-    def watch_buffers(self) -> None:
-        """For a step whose writes are not seen."""
-        for buffer in filter(private.is_plain, self._model.buffers()):
-            self.before_write(buffer)
 
     def saved(self) -> Restore:
         restores = [*saved_generators(self._model), *map(saved_module, self._model.modules())]

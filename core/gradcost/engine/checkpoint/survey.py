@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
+from gradcost.engine.checkpoint.obstacles import DIFFERENTIATES, UnsupportedError, fingerprint_of
 from gradcost.engine.checkpoint.planner.costs import seconds_of
 from gradcost.engine.checkpoint.planner.graph import Graph, Happening, Node
 from gradcost.engine.checkpoint.runtime import batch_norm, private
@@ -25,21 +26,16 @@ from gradcost.engine.checkpoint.runtime.ops import (
 )
 from gradcost.engine.checkpoint.runtime.saved import Saved, unpack
 from gradcost.engine.checkpoint.runtime.tape import Choices, Tape
-from gradcost.engine.checkpoint.runtime.values import Recipe, bytes_of
+from gradcost.engine.checkpoint.runtime.values import Recipe
 from gradcost.engine.checkpoint.state import State
 from gradcost.engine.checkpoint.timeline import Mark, Span
 from gradcost.engine.models.workload import tensors_in as tensors_in_output
 from gradcost.engine.recorder.allocations import Allocations
 
-_SAMPLED_WORDS = 2**14
 _CUDA_BLOCK_BYTES = 512
 
 _UNSEEN = "a kernel or NumPy writes to tensors without torch's dispatcher"
 _FOREIGN = "some tensors are sparse, nested or of a subclass"
-
-
-class UnsupportedError(Exception):
-    """The step cannot be planned op by op. The message says why."""
 
 
 class _Cell(weakref.ref):  # type: ignore[type-arg]
@@ -112,7 +108,7 @@ class Survey(Tape):
 
     def unpack(self, packed: _Save) -> Tensor:
         if packed.saved is None or self._in_forward:
-            raise UnsupportedError("the forward pass takes gradients itself")
+            raise UnsupportedError(DIFFERENTIATES)
         if packed.index is not None:
             self._mark((Happening.UNPACK, packed.index))
         with self._ours():
@@ -129,6 +125,8 @@ class Survey(Tape):
         if op.is_random:
             self._state.before_draw(op.generator(args, kwargs))
         known = {id(tensor.untyped_storage()) for tensor in inputs}
+        # `set_` is given a storage, and its result lies in that.
+        known |= {id(item.untyped()) for item in args if torch.is_storage(item)}
         self._mark((Happening.RUN, len(self.graph.nodes)))
         self.graph.nodes.append(node)
         self._fingerprints.append({})
@@ -163,6 +161,7 @@ class Survey(Tape):
                 self._pin(cell)
                 continue
             if cell.is_blank and cell.key not in targets:
+                self.graph.obstacles.add(_UNSEEN)
                 self._pin(cell)
             cell.readers.append(node)
             node.is_active |= self.graph.nodes[self.graph.makers[cell.value]].is_active
@@ -243,9 +242,12 @@ class Survey(Tape):
         # Workspaces come as bytes, and have gaps that are never written.
         if not is_whole or tensor.dtype == torch.uint8:
             return
-        if _fingerprint(tensor.untyped_storage()) not in expected.values():
+        if fingerprint_of(tensor.untyped_storage()) not in expected.values():
             self._spoiled.add(index)
-            node.is_pinned = True
+            self.graph.obstacles.add(f"{node.op} gives other bits when it runs again")
+            # Its other calls may lie behind this one, or not be repeated in this survey.
+            for other in self.graph.nodes:
+                other.is_pinned |= other.op == node.op
 
     def _pin(self, cell: _Cell) -> None:
         self.graph.nodes[self.graph.makers[cell.value]].is_pinned = True
@@ -263,7 +265,7 @@ class Survey(Tape):
 
     def _fingerprint(self, storage: torch.UntypedStorage) -> int:
         with self._ours():
-            return _fingerprint(storage)
+            return fingerprint_of(storage)
 
     @contextmanager
     def _ours(self) -> Iterator[None]:
@@ -272,13 +274,3 @@ class Survey(Tape):
             yield
         finally:
             self._mark(Span.END)
-
-
-def _fingerprint(storage: torch.UntypedStorage) -> int:
-    """A sum over a sample, so that a loop that reads slices of one tensor stays linear."""
-    with private.without_modes(), private.without_torch_function():
-        content = bytes_of(storage)
-        whole = len(content) // 8 * 8
-        words = content[:whole].view(torch.int64)
-        sample = words[:: len(words) // _SAMPLED_WORDS | 1]
-        return hash((sample.sum().item(), *content[whole:].tolist()))

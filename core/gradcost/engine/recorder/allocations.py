@@ -31,11 +31,14 @@ class Allocations(Generic[T]):
         self.events: list[Change | T] = []
         self._device = device
         self._marks: list[T] = []
+        self._is_watching = False
 
     def mark(self, meaning: T) -> None:
-        self._marks.append(meaning)
-        with private.Span(f"{_MARK}{len(self._marks) - 1}"):
-            pass
+        """A late mark, as from a finaliser, is ignored: it would land in another's profiler."""
+        if self._is_watching:
+            self._marks.append(meaning)
+            with private.Span(f"{_MARK}{len(self._marks) - 1}"):
+                pass
 
     @property
     def peak_bytes(self) -> int:
@@ -45,7 +48,13 @@ class Allocations(Generic[T]):
     def watched(self) -> Iterator[None]:
         # The host's profiler also hears of a GPU's blocks.
         with alone(None), collector_paused(), private.host_profiler() as profiler:
-            yield
+            self._is_watching = True
+            try:
+                # torch's tree has no place for a GPU's block that is freed outside any span.
+                with private.Span("gradcost.allocations"):
+                    yield
+            finally:
+                self._is_watching = False
         self._read(private.event_tree(profiler))
 
     def _read(self, roots: list[private.Event]) -> None:

@@ -28,7 +28,7 @@ class Search:
 
     @cached_property
     def lowest(self) -> Outcome:
-        plan = min(self.once, *self._ladder, key=_by_peak)
+        plan = min([self.once, *self._ladder], key=_by_peak)
         return self._refined([plan], plan.peak_bytes)
 
     def within(self, budget_bytes: int) -> Outcome | None:

@@ -125,7 +125,9 @@ class _Simulation:
         self._note(index, level_bytes, KEEP)
         for value in node.outputs + node.side_outputs:
             kept[value] = keeps or value in node.side_outputs
-            self._bytes += 0 if value in node.replaces else sizes[value]
+            # An op in place may resize its storage.
+            old_bytes = sizes[node.replaces[value]] if value in node.replaces else 0
+            self._bytes += sizes[value] - old_bytes
 
     def _sweep(self, target: int, level_bytes: int, position: int) -> None:
         graph, kept = self._graph, self._kept

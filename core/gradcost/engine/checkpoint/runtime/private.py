@@ -20,6 +20,8 @@ without_torch_function = _C.DisableTorchFunction
 set_grad_enabled = _C._set_grad_enabled
 is_functorch_wrapper = _C._functorch.is_functorch_wrapped_tensor
 
+COMPILED_NODE = "CompiledFunctionBackward"
+
 _CLASSES = (Tensor, torch.nn.Parameter)
 _plain_keys: dict[int, bool] = {}
 
@@ -85,6 +87,11 @@ def kernel_of(func: Any) -> Callable[..., Any]:
 def identity_of(generator: torch.Generator) -> int:
     """An op's argument is another Python object than the one that the user passed."""
     return generator._cdata  # type: ignore[attr-defined,no-any-return]
+
+
+def entry_of(module: torch.nn.Module) -> str:
+    """The attribute that calling the module calls. It runs the hooks, and any compiled code."""
+    return "_call_impl" if module._compiled_call_impl is None else "_compiled_call_impl"
 
 
 def buffers_of(module: torch.nn.Module) -> dict[str, Tensor | None]:

@@ -1,0 +1,291 @@
+"""What `plan_checkpoints` leaves behind, refuses, saves and falls back to."""
+
+import json
+import random
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+import gradcost
+from gradcost.engine.checkpoint.blocks import blocks_of
+from gradcost.engine.checkpoint.plan import Instructions
+from gradcost.engine.models.zoo import FACTORIES
+from tests.support.hard_cases import CASES, WIDTH, Block, RawKernel, acting, stack
+from tests.support.specs import ROOT
+from tests.support.training import Trainee, assert_trains_alike, plan_of
+
+
+def test_planning_leaves_gradients_hooks_attributes_and_inputs_as_they_were():
+    trainee = Trainee(partial(stack, "carried over"))
+    model, x, updates = trainee.model, trainee.workload.inputs.requires_grad_(), []
+    trainee.step()
+    model[0].weight.register_post_accumulate_grad_hook(updates.append)
+    held = [x.grad, model[1].last, *(parameter.grad for parameter in model.parameters())]
+    copies = [tensor.clone() for tensor in held]
+    with torch.no_grad():
+        plan = trainee.plan(step_budget="80%")
+    now = [x.grad, model[1].last, *(parameter.grad for parameter in model.parameters())]
+    assert list(map(id, now)) == list(map(id, held))
+    assert all(map(torch.equal, now, copies))
+    assert updates == []
+    trainee.step(plan)
+    assert len(updates) == 1
+
+
+def test_planning_that_fails_leaves_the_model_as_it_was():
+    trainee = Trainee(partial(stack, "batch norm"))
+    state = {name: tensor.clone() for name, tensor in trainee.model.state_dict().items()}
+    with pytest.raises(ZeroDivisionError):
+        gradcost.plan_checkpoints(trainee.model, lambda: trainee.loss() * (1 / 0))
+    torch.testing.assert_close(dict(trainee.model.state_dict()), state, rtol=0, atol=0)
+
+
+def test_a_parameter_that_the_forward_pass_writes_is_put_back():
+    def make():
+        model = nn.Sequential(nn.Embedding(50, WIDTH, max_norm=1.0), stack("dropout")["model"])
+        tokens = torch.randint(50, (64,))
+        return {"model": model, "inputs": tokens, "loss": lambda output, _: output.sum()}
+
+    trainee = Trainee(make)
+    before = trainee.model[0].weight.detach().clone()
+    trainee.plan()
+    assert torch.equal(trainee.model[0].weight, before)
+    assert_trains_alike(make, Trainee.plan)
+
+
+class Restless(nn.Module):
+    """Each step has another depth, batch and branch, by `pick`."""
+
+    def __init__(self, pick):
+        super().__init__()
+        self.blocks = nn.ModuleList(CASES["dropout"]() for _ in range(24))
+        self.other, self.pick, self.steps = nn.Linear(WIDTH, WIDTH), pick, 0
+
+    def forward(self, x):
+        self.steps += 1
+        x = x[: self.pick(self, [512, 384, 500])]
+        for block in self.blocks[: self.pick(self, [24, 12, 20, 16])]:
+            x = block(x) + x if self.pick(self, [True, False]) else self.other(x).sin().cos()
+        return x.square().mean()
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [lambda model, some: some[model.steps % len(some)], lambda _, some: random.choice(some)],
+    ids=["in turn", "at random"],
+)
+def test_steps_that_differ_keep_their_gradients_and_most_of_the_saving(pick):
+    def make():
+        return {"model": Restless(pick), "inputs": torch.randn(512, WIDTH)}
+
+    plan = assert_trains_alike(make, lambda trainee: trainee.plan(step_budget="40%"), steps=12)
+    assert "steps differ" in plan.summary.notes[0]
+    trainee = Trainee(make)
+    plain = [trainee.peak_bytes() for _ in range(6)]
+    trainee = Trainee(make)
+    plan = trainee.plan(step_budget="40%")
+    assert max(trainee.peak_bytes(plan) for _ in range(6)) < 0.6 * max(plain)
+
+
+def test_a_loss_function_that_takes_a_new_batch_each_time_is_planned():
+    model, sizes = stack("dropout", blocks=16)["model"], iter(range(400, 1000, 3))
+    compute_loss = lambda: model(torch.randn(next(sizes), WIDTH)).sum()  # noqa: E731
+    summary = gradcost.plan_checkpoints(model, compute_loss, step_budget="50%").summary
+    assert summary.method == "ops"
+    assert summary.measured_peak_bytes <= summary.step_budget_bytes
+
+
+def test_a_loop_that_grows_past_the_plan_still_saves_memory():
+    model = FACTORIES["chain"](n=20)["model"]
+    trainee = Trainee(lambda: {"model": model, "inputs": ()})
+    plan = trainee.plan(policy="memory")
+    model.n = 200
+    assert trainee.peak_bytes(plan) < trainee.peak_bytes() / 4
+
+
+def test_an_op_that_gives_other_bits_each_time_is_not_repeated():
+    noise = iter(range(10**6))
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with pytest.warns(UserWarning, match="[Oo]verrid"):
+            library.impl("erfc", lambda x: torch.tanh(x) + next(noise) * 1e-6, "CPU")
+        model = nn.Sequential(*(Block(lambda b, x: b.linear(x).erfc().sin()) for _ in range(6)))
+        trainee = Trainee(lambda: {**stack("dropout"), "model": model})
+        plan = trainee.plan(policy="speed")
+        extra = trainee.op_counts(plan) - trainee.op_counts()
+    assert extra["sin"] and not extra["erfc"]
+
+
+def test_a_saved_plan_serves_another_copy_of_the_model(tmp_path):
+    make, file = partial(stack, "batch norm", blocks=10), tmp_path / "plan.json"
+    made = Trainee(make).plan(step_budget="60%")
+    made.save(file)
+    load = lambda trainee: gradcost.CheckpointPlan.load(str(file), trainee.model)  # noqa: E731
+    assert str(assert_trains_alike(make, load)) == str(made)
+    trainee = Trainee(make)
+    assert trainee.peak_bytes(load(trainee)) == made.summary.measured_peak_bytes
+
+
+def test_a_plan_of_the_first_format_still_loads():
+    """Never write this file again: it stands for the plans that users have saved."""
+    make, file = partial(stack, "dropout"), ROOT / "tests/engine/checkpoint/plan_format_1.json"
+    trainee = Trainee(make)
+    plan = gradcost.CheckpointPlan.load(file, trainee.model)
+    assert trainee.peak_bytes(plan) <= plan.summary.step_budget_bytes < trainee.peak_bytes()
+    assert_trains_alike(make, lambda trainee: gradcost.CheckpointPlan.load(file, trainee.model))
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda _: "weights", "is no checkpoint plan"),
+        (lambda _: "[]", "is no checkpoint plan"),
+        (lambda plan: json.dumps({**plan, "format": 2}), "format 2.*Upgrade"),
+        (lambda plan: json.dumps({**plan, "instructions": {"ops": 3}}), "is no checkpoint plan"),
+        (lambda plan: json.dumps(plan).replace('"1.layer"', '"1.gone"'), "module '1.gone'"),
+    ],
+)
+def test_a_file_that_does_not_suit_is_refused(tmp_path, edit, message):
+    trainee, file = Trainee(partial(stack, "dropout")), tmp_path / "plan.json"
+    file.write_text(
+        edit(json.loads((ROOT / "tests/engine/checkpoint/plan_format_1.json").read_text()))
+    )
+    with pytest.raises(gradcost.CheckpointError, match=message):
+        gradcost.CheckpointPlan.load(file, trainee.model)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"step_budget": "lots"}, "step_budget: 'lots' is not a size"),
+        ({"step_budget": 0.5}, "step_budget: .* such as 50%"),
+        ({"step_budget": "1GB", "policy": "memory"}, "policy: is given, and so is step_budget"),
+        ({"policy": "memry"}, "Did you mean 'memory'"),
+        ({"policy": "collection"}, "keep: is missing"),
+        ({"accumulate": 0}, "accumulate: should be a count"),
+    ],
+)
+def test_bad_keywords_are_refused_by_name(keywords, message):
+    with pytest.raises(gradcost.SpecError, match=message):
+        Trainee(partial(stack, "dropout")).plan(**keywords)
+
+
+def test_what_is_no_training_step_is_refused():
+    model, x = nn.Linear(4, 4), torch.ones(2, 4)
+    with pytest.raises(TypeError, match="lambda: loss_fn"):
+        gradcost.plan_checkpoints(model, model(x).sum())
+    with pytest.raises(gradcost.SpecError, match=r"one number, .* shape \(2, 4\)"):
+        gradcost.plan_checkpoints(model, lambda: model(x))
+    with pytest.raises(gradcost.SpecError, match="no trainable parameter"):
+        gradcost.plan_checkpoints(model, lambda: model(x).sum().detach())
+    with pytest.raises(gradcost.SpecError, match="leave out backward"):
+        gradcost.plan_checkpoints(model, lambda: model(x).sum().backward())
+    with pytest.raises(gradcost.CheckpointError, match="lazy layers"):
+        gradcost.plan_checkpoints(nn.LazyLinear(4), lambda: model(x).sum())
+    with gradcost.record(), pytest.raises(gradcost.RecordingError, match="already running"):
+        gradcost.plan_checkpoints(model, lambda: model(x).sum())
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if "on the input" not in case])
+def test_whole_blocks_are_bit_identical_too(case):
+    blocks = Instructions(blocks=["1", "2", "4", "5"])
+    assert_trains_alike(partial(stack, case), partial(plan_of, blocks))
+
+
+def with_kernels(inner):
+    """Each block makes much that no op can make again."""
+
+    def act(block, x):
+        x = block.inner(x)
+        for _ in range(12):
+            x = RawKernel.apply(x).sin()
+        return x
+
+    def make():
+        blocks = [acting(act, inner=CASES[inner])() for _ in range(6)]
+        return {**stack(inner), "model": nn.Sequential(nn.Linear(WIDTH, WIDTH), *blocks)}
+
+    return make
+
+
+@pytest.mark.parametrize("inner", ["batch norm", "spectral norm"])
+@pytest.mark.parametrize("aim", [{"policy": "memory"}, {"step_budget": "35%"}])
+def test_kernels_that_write_unseen_fall_back_to_blocks_and_say_so(inner, aim):
+    summary = assert_trains_alike(with_kernels(inner), lambda t: t.plan(**aim)).summary
+    assert summary.method == "blocks"
+    assert "Whole blocks" in summary.notes[0] and "dispatcher" in summary.notes[0]
+
+
+def test_the_fallback_takes_no_more_blocks_than_a_budget_needs():
+    def make():
+        workload = stack("complex", blocks=8)
+        workload["model"].append(CASES["gradient inside"]())
+        return workload
+
+    trainee = Trainee(make)
+    plain_bytes = trainee.peak_bytes()
+    loose, tight = (trainee.plan(step_budget=share) for share in ("90%", "60%"))
+    assert 0 < len(loose.summary.modules) < len(tight.summary.modules) < 9
+    assert trainee.peak_bytes(tight) <= 0.6 * plain_bytes
+    assert trainee.plan(step_budget="100%").summary.modules == []
+    assert "takes gradients itself" in str(tight)
+
+
+def test_the_fallback_leaves_out_a_block_that_writes_to_its_input():
+    def make():
+        workload = stack("gradient inside")
+        workload["model"].insert(1, CASES["in place on the input"]())
+        return workload
+
+    summary = assert_trains_alike(make, Trainee.plan).summary
+    assert [row.module for row in summary.modules] == ["0", "2", "3", "4", "5", "6"]
+
+
+def test_compiled_blocks_fall_back():
+    def make():
+        workload = stack("tied weights", blocks=3)
+        for block in workload["model"][1:]:
+            block.compile(backend="aot_eager")
+        return workload
+
+    assert "compiled" in assert_trains_alike(make, Trainee.plan).summary.notes[0]
+
+
+def test_a_compiled_function_stays_compiled_and_falls_back():
+    runs = []
+
+    def backend(graph, inputs):
+        compiled = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        return lambda *args: runs.append(1) or compiled(*args)
+
+    fused = torch.compile(lambda x: x.sin().cos().tanh(), backend=backend)
+    model = nn.Sequential(*(Block(lambda b, x: fused(b.linear(x))) for _ in range(4)))
+    trainee = Trainee(lambda: {**stack("dropout"), "model": model})
+    plan = trainee.plan()
+    assert "compiled" in plan.summary.notes[0]
+    runs.clear()
+    trainee.step(plan)
+    assert len(runs) == 8
+
+
+def test_a_model_that_is_compiled_as_a_whole_is_refused():
+    model = torch.compile(stack("dropout")["model"], backend="eager")
+    with pytest.raises(gradcost.CheckpointError, match="compile each of those"):
+        gradcost.plan_checkpoints(model, lambda: model(torch.ones(2, WIDTH)).sum())
+
+
+def test_blocks_are_the_members_of_the_outermost_lists():
+    gpt, unet = (FACTORIES[name]()["model"] for name in ("gpt", "unet"))
+    assert blocks_of(gpt) == list(gpt.blocks)
+    assert blocks_of(unet) == [*unet.down, *unet.up]
+
+
+def test_the_example_trains_under_its_plan():
+    done = subprocess.run(
+        [sys.executable, ROOT / "examples/checkpoint.py"], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert "Plan by module" in done.stdout
