@@ -241,10 +241,10 @@ def waits(folder):
     return plain()
 
 
-def sines(count, batch_size):
+def long_loss(count, batch_size):
     def loss(output, _):
         for _ in range(count):
-            output = output.sin()
+            output = output.relu()
         return output.mean()
 
     return {"model": nn.Linear(8, 1000), "inputs": torch.randn(batch_size, 8), "loss": loss}
@@ -266,3 +266,8 @@ def counts_outside():
     counter = itertools.count(1)
     loss = lambda output, _: (output * next(counter)).sin().sin().sum()  # noqa: E731
     return {"model": nn.Linear(8, 8), "inputs": torch.randn(4, 8), "loss": loss}
+
+
+def lazy_layers():
+    model = nn.Sequential(*(layer for _ in range(9) for layer in (nn.LazyLinear(64), nn.Tanh())))
+    return {"model": model, "inputs": torch.randn(512, 8), "loss": lambda output, _: output.sum()}

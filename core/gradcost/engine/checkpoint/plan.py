@@ -4,16 +4,19 @@ import json
 import os
 import threading
 from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 import torch
-from pydantic import Field, NonNegativeInt, ValidationError
+from pydantic import Field, NonNegativeInt
 from torch import nn
 
 from gradcost.engine.checkpoint.blocks import checkpointed
+from gradcost.engine.checkpoint.heap import Heap
 from gradcost.engine.checkpoint.runtime.places import OUTSIDE
 from gradcost.engine.checkpoint.runtime.tape import Choices, Tape
+from gradcost.engine.recorder.devices import device_for
 from gradcost.errors import CheckpointError
 from gradcost.profile import CheckpointSummary, Value
 from gradcost.report.plan import plan_text
@@ -108,10 +111,11 @@ class CheckpointPlan:
                 )
             instructions = Instructions.model_validate(document["instructions"])
             summary = CheckpointSummary.model_validate(document["summary"])
-        except (ValueError, ValidationError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError):
             raise CheckpointError(
                 f"{path} is no checkpoint plan. Name a file that plan.save() wrote."
             ) from None
+        Heap(device_of(model)).expect(summary.plain_peak_bytes or summary.measured_peak_bytes)
         return cls(instructions, summary, model)
 
     def __str__(self) -> str:
@@ -119,3 +123,14 @@ class CheckpointPlan:
 
     def __repr__(self) -> str:
         return f"CheckpointPlan(measured_peak_bytes={self.summary.measured_peak_bytes}, ...)"
+
+
+def device_of(model: nn.Module) -> torch.device:
+    devices = {tensor.device for tensor in chain(model.parameters(), model.buffers())}
+    # Beside a GPU, the host's memory is not what runs out.
+    devices = devices - {torch.device("cpu")} or devices
+    if len(devices) > 1:
+        names = ", ".join(sorted(map(str, devices)))
+        raise CheckpointError(f"The model lies on {names}, and a plan is for one device.")
+    default = "cuda" if torch.cuda.is_initialized() else "cpu"
+    return device_for(devices.pop() if devices else default).torch

@@ -4,17 +4,16 @@ from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from itertools import chain
 
-import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from gradcost.engine.checkpoint import heap
 from gradcost.engine.checkpoint.by_blocks import BlockPlanner
 from gradcost.engine.checkpoint.by_ops import OpPlanner
 from gradcost.engine.checkpoint.obstacles import UnsupportedError
-from gradcost.engine.checkpoint.plan import CheckpointPlan
+from gradcost.engine.checkpoint.plan import CheckpointPlan, device_of
 from gradcost.engine.checkpoint.rehearsal import Loss, Rehearsal
 from gradcost.engine.exhaustion import is_out_of_memory, unless_out_of_memory
-from gradcost.engine.recorder.devices import device_for
 from gradcost.engine.recorder.private import is_compiled
 from gradcost.errors import BudgetError, CheckpointError, GradcostError, SpecError
 from gradcost.profile import CheckpointSummary
@@ -70,7 +69,7 @@ def plan_checkpoints(
         raise CheckpointError(
             "The model has lazy layers without weights. Run it once on a small batch, then plan."
         )
-    rehearsal = Rehearsal(model, [compute_loss] * min(accumulate, 2), _device_of(model))
+    rehearsal = Rehearsal(model, [compute_loss] * min(accumulate, 2), device_of(model))
     plan = plan_step(rehearsal, strategy)
     if error := budget_error(plan.summary):
         raise error
@@ -96,12 +95,13 @@ def plan_step(rehearsal: Rehearsal, strategy: Checkpoint) -> CheckpointPlan:
                 plan = ops.plain(ran_bytes) if ops else BlockPlanner(rehearsal, reason).plain()
             else:
                 plan = _within(rehearsal, ops, reason, budget)
+    notes = {_STEPS_DIFFER: rehearsal.steps_differ, heap.NOTE: rehearsal.heap.is_spared}
     plan.summary = plan.summary.model_copy(
         update={
             "policy": strategy.policy,
             "step_budget_bytes": budget,
             "plain_peak_bytes": plain_bytes,
-            "notes": plan.summary.notes + [_STEPS_DIFFER] * rehearsal.steps_differ,
+            "notes": plan.summary.notes + [note for note, holds in notes.items() if holds],
         }
     )
     return plan
@@ -180,14 +180,3 @@ def _budget(asked: int | str, plain_bytes: int | None, reason: str) -> int:
 
 def _peak(plan: CheckpointPlan) -> int:
     return plan.summary.measured_peak_bytes
-
-
-def _device_of(model: nn.Module) -> torch.device:
-    devices = {tensor.device for tensor in chain(model.parameters(), model.buffers())}
-    # Beside a GPU, the host's memory is not what runs out.
-    devices = devices - {torch.device("cpu")} or devices
-    if len(devices) > 1:
-        names = ", ".join(sorted(map(str, devices)))
-        raise CheckpointError(f"The model lies on {names}, and a plan is for one device.")
-    default = "cuda" if torch.cuda.is_initialized() else "cpu"
-    return device_for(devices.pop() if devices else default).torch

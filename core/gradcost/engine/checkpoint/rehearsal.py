@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 import torch
 from torch import Tensor, nn
 
+from gradcost.engine.checkpoint.heap import Heap
 from gradcost.engine.checkpoint.obstacles import nodes_of
 from gradcost.engine.checkpoint.planner.graph import Graph
 from gradcost.engine.checkpoint.runtime import private
@@ -32,6 +33,7 @@ class Rehearsal:
         self.model = model
         self.paths = {module: path for path, module in model.named_modules()}
         self.state = State(model, device)
+        self.heap = Heap(device)
         self.steps_differ = False
         self._losses, self._device = losses, device
         self._rewind = self.state.saved()
@@ -79,7 +81,7 @@ class Rehearsal:
 
     def _surveyed(self, choices: Choices | None) -> Graph:
         allocations: Allocations[Mark] = Allocations(self._device)
-        survey = Survey(choices, self.paths, self.state, allocations, self._device)
+        survey = Survey(choices, self.paths, self.state, allocations, self.heap)
         with allocations.watched(), self._cleared():
             if choices is None:
                 _forward(self._losses[-1], survey.running)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
+from gradcost.engine.checkpoint.heap import Heap
 from gradcost.engine.checkpoint.obstacles import DIFFERENTIATES, UnsupportedError, fingerprint_of
 from gradcost.engine.checkpoint.planner.costs import seconds_of
 from gradcost.engine.checkpoint.planner.graph import Graph, Happening, Node
@@ -68,12 +69,13 @@ class Survey(Tape):
         paths: Mapping[nn.Module, str],
         state: State,
         allocations: Allocations[Mark],
-        device: torch.device,
+        heap: Heap,
     ) -> None:
         super().__init__(choices or Choices({}, None), paths)
         self.graph = Graph()
         self._hollow = choices is None
-        self._paths, self._state, self._device = paths, state, device
+        self._paths, self._state, self._device, self._heap = paths, state, state.device, heap
+        self._saved_bytes = 0
         self._mark = allocations.mark
         self._cells: dict[int, _Cell] = {}
         self._saved_cells: list[_Cell] = []
@@ -102,6 +104,8 @@ class Survey(Tape):
         elif cell := self._read(tensor):
             index = len(self._saved_cells)
             self._saved_cells.append(cell)
+            self._saved_bytes += self.graph.sizes[cell.value]
+            self._heap.expect(self._saved_bytes)
             if cell.is_blank:
                 self._pin(cell)
         return _Save(None if self._hollow else super().pack(tensor), index, self._mark)
@@ -126,7 +130,7 @@ class Survey(Tape):
             self._state.before_draw(op.generator(args, kwargs))
         known = {id(tensor.untyped_storage()) for tensor in inputs}
         # `set_` is given a storage, and its result lies in that.
-        known |= {id(item.untyped()) for item in args if torch.is_storage(item)}
+        known |= {id(private.untyped(item)) for item in args if torch.is_storage(item)}
         self._mark((Happening.RUN, len(self.graph.nodes)))
         self.graph.nodes.append(node)
         self._fingerprints.append({})

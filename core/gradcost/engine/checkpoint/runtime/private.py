@@ -50,6 +50,10 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
         return None
 
 
+def untyped(storage: object) -> object:
+    return getattr(storage, "_untyped_storage", storage)
+
+
 def alias_of(tensor: Tensor) -> Tensor:
     """The same memory and version counter, without the graph, whatever modes are on."""
     with without_modes(), _C._SetExcludeDispatchKeyGuard(_VERSIONING, False):

@@ -50,8 +50,8 @@ def unpack(saved: Saved, witness: Witness | None = None) -> Tensor:
     if slot is None or view is None:
         return tensor
     base = slot.value.tensor
-    if base is not None:
-        with private.without_torch_function():
-            return view.on(base)
-    with scope("recompute", phase="recompute"), private.below_autograd():
-        return view.on(recompute(slot.value, witness))
+    if base is None:
+        with scope("recompute", phase="recompute"), private.below_autograd():
+            base = recompute(slot.value, witness)
+    with private.without_torch_function():
+        return view.on(base)

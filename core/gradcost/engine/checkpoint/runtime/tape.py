@@ -58,7 +58,8 @@ class Tape(private.TorchDispatchMode):
     def running(self) -> Iterator[None]:
         hooks = torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack)
         try:
-            with self.places.followed(), hooks, self:
+            # Compiled code writes unseen. And dynamo, if it met the tape, would give up for good.
+            with torch.compiler.set_stance("force_eager"), self.places.followed(), hooks, self:
                 yield
         finally:
             tables = map(private.buffers_of, self._modules)
