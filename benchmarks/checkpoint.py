@@ -4,12 +4,14 @@ Times are the best CPU time of several rounds in which all contenders take turns
 """
 
 import argparse
+import json
 import os
+import subprocess
+import sys
+import tempfile
 import time
-from collections import Counter
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import yardstick
 from benchmarks.checkpoint_peers import Steps
@@ -27,16 +29,6 @@ def steps_of(name, **args):
     return steps
 
 
-class OpCounts(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.counts = Counter()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.counts[func] += 1
-        return func(*args, **(kwargs or {}))
-
-
 def chains():
     print("| `chain`, its parameter counted | Plain | Planned | Less by | Extra forwards |")
     print("|---|---|---|---|---|")
@@ -49,9 +41,9 @@ def chains():
         plain, ours = (
             yardstick.step_peak_bytes(s) + PARAMETER_BYTES for s in (steps.plain(), planned)
         )
-        with OpCounts() as ops:
+        with yardstick.OpCounts() as ops:
             planned()
-        extra = ops.counts[torch.ops.aten.tanh.default] / (n - 1) - 1
+        extra = ops.counts["tanh"] / (n - 1) - 1
         how = aim.get("policy") or f"budget {(aim['step_budget'] + PARAMETER_BYTES) / 1e6:g} MB"
         print(
             f"| {n} {'residual' if residual else 'tanh'}, {how} | {plain / 1e6:.1f} MB | "
@@ -110,8 +102,32 @@ def planning():
             )
 
 
+def capped():
+    print("\n| Capped at a third of the plain peak | Cap | Plain | Planned step peak | Check |")
+    print("|---|---|---|---|---|")
+    for name, batch_size in (("gpt2", 16), ("resnet56", 256)):
+        spec = {"model": {"kind": "zoo", "name": name}, "batch_size": batch_size, "steps": 1}
+        cap_bytes = job(spec)["memory"]["peak_bytes"] // 3
+        spec["memory_limit"] = cap_bytes
+        plain = job(spec).get("error", {"kind": "fits"})["kind"]
+        planned = job({**spec, "strategy": {"kind": "checkpoint", "step_budget": "18%"}})
+        print(
+            f"| `{name}`, batch {batch_size} | {cap_bytes / 1e6:.0f} MB | `{plain}` | "
+            f"{planned['memory']['step_peak_bytes'] / 1e6:.0f} MB | {planned['check']['note']} |",
+            flush=True,
+        )
+
+
+def job(spec):
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+        json.dump({**spec, "device": "cpu"}, file)
+        file.flush()
+        command = [sys.executable, "-m", "gradcost", "run", file.name, "--json"]
+        return json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
+
+
 if __name__ == "__main__":
-    parts = {"chains": chains, "models": models, "planning": planning}
+    parts = {"chains": chains, "models": models, "planning": planning, "capped": capped}
     parser = argparse.ArgumentParser()
     parser.add_argument("parts", nargs="*", help=", ".join(parts))
     parser.add_argument("--plot", help="draw the models' figures to this file; needs matplotlib")

@@ -33,6 +33,13 @@ def test_json_is_all_of_stdout_and_the_gate_is_exact(spec_file, tmp_path):
     assert json.loads(over.stdout)["memory"]["peak_bytes"] == peak
 
 
+def test_a_failed_check_exits_with_one_and_still_prints_the_profile(spec_file):
+    result = gradcost("run", spec_file(factory("notices_hooks"), strategy="checkpoint"), "--json")
+    printed = json.loads(result.stdout)
+    assert (result.returncode, "check_failed" in result.stderr) == (1, True)
+    assert (printed["error"]["kind"], printed["check"]["passed"]) == ("check_failed", False)
+
+
 def test_a_terminal_shows_progress_and_then_the_report():
     ours, theirs = pty.openpty()
     command = [*GRADCOST, "run", "examples/leaky.yaml"]

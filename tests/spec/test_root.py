@@ -22,6 +22,10 @@ def hf(**fields):
     return {"model": {"kind": "hf", **fields}}
 
 
+def checkpoint(**fields):
+    return {"strategy": {"kind": "checkpoint", **fields}}
+
+
 def config(**keys):
     return hf(config={"model_type": "gpt2", **keys})
 
@@ -85,7 +89,17 @@ def test_ten_thousand_layers_are_the_most():
         ({"model": ZOO | {"args": {"layer": 2}}}, "model.args.layer: unknown key", "'layers'"),
         ({"model": ZOO | {"args": {"layers": 0}}}, "model.args.layers: should be greater", "is 0"),
         ({"model": ZOO | {"args": {"batch_size": 2}}}, "model.args.batch_size", "top level"),
-        ({"strategy": {"kind": "checkpoint"}}, "strategy.kind: unknown kind", "Valid: plain"),
+        ({"strategy": {"kind": "checkpoints"}}, "strategy.kind: unknown kind", "'checkpoint'"),
+        (checkpoint(policy="fast"), "strategy.policy: unknown value", "memory, speed, tarjan"),
+        (checkpoint(budget="1GB"), "strategy.budget: unknown key", "'step_budget'"),
+        (checkpoint(step_budget="0%"), "strategy.step_budget: should be a size", "above zero"),
+        (checkpoint(step_budget=0.5), "strategy.step_budget: should be a size", "50%"),
+        (checkpoint(step_budget=True), "strategy.step_budget: should be a size", "True"),
+        (checkpoint(step_budget="1G", policy="speed"), "strategy.policy", "Keep one"),
+        (checkpoint(policy="collection"), "strategy.keep: is missing", "Name the modules"),
+        (checkpoint(policy="speed", keep=["a"]), "strategy.keep: is for", "not speed"),
+        (checkpoint(keep=[1.1]), "strategy.keep[0]: was read as the number", "Quote it"),
+        (checkpoint() | {"backward": False}, "strategy: is checkpoint", "backward is false"),
         ({"optimizer": "adamww"}, "optimizer.kind: unknown value", "'adamw'"),
         ({"optimizer": {"kind": "adam", "lrr": 1}}, "optimizer.lrr: unknown key", "'lr'"),
         ({"optimizer": {"kind": "adam", "momentum": 1}}, "optimizer.momentum", "sgd"),
@@ -192,3 +206,19 @@ def test_any_value_in_any_place_is_accepted_or_refused_but_never_crashes(data):
         assert ": " in str(error)
     else:
         assert Spec.model_validate_json(spec.model_dump_json()).model_dump() == spec.model_dump()
+
+
+@pytest.mark.parametrize(
+    ("given", "stored"),
+    [
+        ({}, {"policy": "memory"}),
+        ({"step_budget": "2 GiB"}, {"step_budget": 2**31}),
+        ({"step_budget": 1e9}, {"step_budget": 10**9}),
+        ({"step_budget": " 12.5 %"}, {"step_budget": "12.5%"}),
+        ({"keep": [3, "a.*"]}, {"policy": "collection", "keep": ["3", "a.*"]}),
+    ],
+)
+def test_a_checkpoint_strategy_is_stored_in_one_form_that_reads_back(given, stored):
+    spec = parse_spec({"model": ZOO, **checkpoint(**given)})
+    assert spec.strategy.model_dump(exclude_none=True) == {"kind": "checkpoint", **stored}
+    assert parse_spec(spec.model_dump(mode="json")) == spec

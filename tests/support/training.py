@@ -1,11 +1,9 @@
 """Train two copies of a model side by side, with no code of the checkpoint engine's own check."""
 
 import random
-from collections import Counter
 from contextlib import nullcontext
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradcost
 from benchmarks import yardstick
@@ -53,7 +51,7 @@ class Trainee:
         return peak
 
     def op_counts(self, plan=None):
-        with OpCounts() as ops:
+        with yardstick.OpCounts() as ops:
             self.step(plan)
         self.model.zero_grad()
         return ops.counts
@@ -74,17 +72,6 @@ class Trainee:
                         parameter -= 0.1 * state[name]
             seen.append(state)
         return seen
-
-
-class OpCounts(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.counts, self.names = Counter(), set()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.counts[func.overloadpacket.__name__] += 1
-        self.names.add(func.name())
-        return func(*args, **(kwargs or {}))
 
 
 def assert_trains_alike(make, make_plan, device="cpu", steps=3):
@@ -108,7 +95,7 @@ def arbitrary_plan(make, seed, trainee):
     """Each op is dropped up to three times, and put off, at random."""
     dice, states = random.Random(seed), (torch.get_rng_state(), random.getstate())
     twin = Trainee(make)
-    with OpCounts() as ops:
+    with yardstick.OpCounts() as ops:
         twin.loss()
     torch.set_rng_state(states[0]), random.setstate(states[1])
 

@@ -40,6 +40,16 @@ def test_a_killed_workers_job_is_run_by_another(environment, database, tmp_path)
     assert (job.status, job.attempt) == ("succeeded", 2)
 
 
+def test_a_job_that_fails_its_check_keeps_its_profile(environment, database):
+    spec = parse_spec({"model": factory("notices_hooks"), "strategy": "checkpoint", "steps": 1})
+    job_id = jobs.submit(database, spec).id
+    with worker(environment, "--allow-code"):
+        job = ended(database, job_id)
+    assert (job.status, job.error.kind) == ("failed", "check_failed")
+    profile = results.profile(database, job_id)
+    assert (profile["check"]["passed"], profile["memory"]["peak_bytes"]) == (False, job.peak_bytes)
+
+
 def test_a_frozen_worker_loses_its_job_and_its_late_result_is_dropped(
     environment, database, tmp_path
 ):

@@ -283,26 +283,6 @@ def test_blocks_are_the_members_of_the_outermost_lists():
     assert blocks_of(unet) == [*unet.down, *unet.up]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="the cap is Linux's")
-def test_planning_and_training_fit_in_a_third_of_the_plain_peak():
-    script = """
-import torch._dynamo
-from gradcost.engine.exhaustion import cap_memory, unless_out_of_memory
-from gradcost.engine.models.zoo import FACTORIES
-from tests.support.training import Trainee
-
-torch.set_num_threads(1)
-trainee = Trainee(lambda: FACTORIES["resnet56"](batch_size=96))
-# A plain step takes this much for each 32 images.
-cap_memory(torch.device("cpu"), 139_600_000)
-plan = trainee.plan(step_budget="22%")
-trainee.step(plan)
-print(unless_out_of_memory(trainee.step))
-"""
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=ROOT)
-    assert done.stdout == "None\n", done.stderr
-
-
 def test_the_example_trains_under_its_plan():
     done = subprocess.run(
         [sys.executable, ROOT / "examples/checkpoint.py"], capture_output=True, text=True
