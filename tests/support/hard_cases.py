@@ -201,6 +201,7 @@ CASES = {
     "custom function": acting(lambda b, x: Cube.apply(b.linear(x).tanh())),
     "lstm": recurrent(nn.LSTM),
     "gru": recurrent(nn.GRU),
+    "lstm and dropout": lambda: nn.Sequential(recurrent(nn.LSTM)(), through(nn.Dropout)()),
     "own generator": acting(own_generator, generator=lambda: torch.Generator().manual_seed(5)),
     "branch": acting(branch),
     "mask indexing": acting(mask_indexing),

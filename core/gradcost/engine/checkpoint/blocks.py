@@ -26,6 +26,12 @@ def blocks_of(model: nn.Module) -> list[nn.Module]:
     return list(dict.fromkeys(_listed_in(model) or _callable_children(model)))
 
 
+def can_repeat(block: nn.Module) -> bool:
+    """cuDNN's recurrent layers draw their dropout from a state that cannot be put back."""
+    layers = (module for module in block.modules() if isinstance(module, nn.RNNBase))
+    return not any(layer.dropout and next(layer.parameters()).is_cuda for layer in layers)
+
+
 def _listed_in(module: nn.Module) -> list[nn.Module]:
     children = [] if is_compiled(module) else list(module.children())
     if isinstance(module, _LISTS) and len(children) > 1:

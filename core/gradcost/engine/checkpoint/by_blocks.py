@@ -5,7 +5,7 @@ from functools import cache, partial
 
 from torch import nn
 
-from gradcost.engine.checkpoint.blocks import blocks_of, checkpointed
+from gradcost.engine.checkpoint.blocks import blocks_of, can_repeat, checkpointed
 from gradcost.engine.checkpoint.plan import CheckpointPlan, Follower, Instructions
 from gradcost.engine.checkpoint.planner.policies import modules_named
 from gradcost.engine.checkpoint.rehearsal import Rehearsal
@@ -53,7 +53,7 @@ class BlockPlanner:
     def _usable(self, blocks: list[nn.Module]) -> tuple[str, ...]:
         """In order of running, without those that write to their inputs."""
         fit: dict[nn.Module, bool] = {}
-        self._rehearsal.forward(partial(checkpointed, blocks, fit))
+        self._rehearsal.forward(partial(checkpointed, list(filter(can_repeat, blocks)), fit))
         return tuple(self._rehearsal.paths[block] for block, is_fit in fit.items() if is_fit)
 
     def _peak_bytes(self, paths: tuple[str, ...]) -> int:

@@ -23,6 +23,8 @@ from gradcost.units import format_bytes
 
 # A budget this close to the predicted plain peak is settled by running the plain step.
 _NEAR_PLAIN = 0.95
+# A GPU's cache hands out blocks up to 1 MiB too large, and other ones from step to step.
+_AIMS = {"cpu": 1, "cuda": 0.98}
 # For a policy, whole blocks are preferred to a hampered plan only if they hold this much less.
 _MUCH_LOWER = 0.8
 
@@ -94,7 +96,9 @@ def plan_step(rehearsal: Rehearsal, strategy: Checkpoint) -> CheckpointPlan:
             if ran_bytes is not None and ran_bytes <= budget:
                 plan = ops.plain(ran_bytes) if ops else BlockPlanner(rehearsal, reason).plain()
             else:
-                plan = _within(rehearsal, ops, reason, budget)
+                plan = _within(
+                    rehearsal, ops, reason, int(budget * _AIMS[rehearsal.state.device.type])
+                )
     notes = {_STEPS_DIFFER: rehearsal.steps_differ, heap.NOTE: rehearsal.heap.is_spared}
     plan.summary = plan.summary.model_copy(
         update={

@@ -22,7 +22,7 @@ Loss = Callable[[], Tensor]
 Around = Callable[[], AbstractContextManager[object]]
 
 # Forward passes in which to notice that steps differ, and in which to look for the largest.
-_PROBES = 3
+_PROBES = 4
 _MOST_PROBES = 10
 
 
@@ -60,8 +60,8 @@ class Rehearsal:
             rewind = self.state.saved()
             graph = self._surveyed(None)
             outlines.append(graph.outline())
-            self.steps_differ = outlines.count(outlines[-1]) < len(outlines)
-            # On a tie the later one wins, because a first step also fills caches.
+            # A first step also fills caches. So it is not compared, and on a tie it loses.
+            self.steps_differ |= len(outlines) > 2 and outlines[-1] != outlines[-2]
             if largest is None or graph.saved_bytes >= largest.saved_bytes:
                 largest, self._rewind = graph, rewind
         assert largest is not None

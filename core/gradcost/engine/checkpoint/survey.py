@@ -150,7 +150,7 @@ class Survey(Tape):
         self.graph.forward_seconds += node.seconds
         if op.is_batch_norm and len(node.outputs) == 1 and batch_norm.has_shortcut(op, args):
             node.seconds = seconds_of("addcmul", False, read, moved, self._device.type)
-        if made and not op.repeatable:
+        if made and not op.name.startswith("aten::"):
             self.graph.obstacles.add(f"{op.name} is not one of torch's own ops")
         return result
 
