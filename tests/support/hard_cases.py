@@ -1,6 +1,7 @@
 """Blocks that checkpointing tends to get wrong, each in a stack of its kind."""
 
 import random
+from collections import Counter, deque
 
 import torch
 from torch import nn
@@ -132,6 +133,30 @@ def running_buffer(block, x):
     return y.sin()
 
 
+def moving_average(block, x):
+    block.code.data.mul_(0.9).add_(x.detach().mean(0), alpha=0.1)
+    return (block.linear(x) - block.code).sin().cos()
+
+
+def rebound_data(block, x):
+    block.code.data = 0.9 * block.code.data + 0.1 * x.detach().mean(0)
+    return (block.linear(x) - block.code).sin().cos()
+
+
+def counted(block, x):
+    block.calls["forward"] += 1
+    block.recent.append(block.calls["forward"])
+    return (block.linear(x) * sum(block.recent) / 3).sin()
+
+
+class Labelled(torch.Tensor):
+    """A subclass that leaves dispatch alone, as those of torchvision and MONAI do."""
+
+
+def frozen_vector():
+    return nn.Parameter(torch.zeros(WIDTH), requires_grad=False)
+
+
 def shaped_like(block, x):
     y = block.linear(x)
     noise = torch.rand_like(y) + torch.randn_like(y.t()).t() + torch.full_like(y, 0.5)
@@ -213,6 +238,8 @@ CASES = {
     ),
     "written after saving": acting(written_after_saving),
     "running buffer": acting(running_buffer, norm=lambda: nn.BatchNorm1d(WIDTH)),
+    "counted": acting(counted, calls=Counter, recent=lambda: deque(maxlen=2)),
+    "subclass": acting(lambda b, x: b.linear(x.as_subclass(Labelled)).sin().cos()),
     "shaped like": acting(shaped_like),
     "read before a write": acting(lambda b, x: ((y := b.linear(x)) + x).sin() * y.mul_(2).cos()),
     "carried over": acting(carried_over),
@@ -235,6 +262,13 @@ CASES = {
     "raw kernel": acting(lambda b, x: RawKernel.apply(b.linear(x)).sin()),
     "gradient inside": acting(gradient_inside),
 }
+# These change a weight, so they cannot run again as whole blocks.
+SELF_CHANGING = {
+    "moving average": acting(moving_average, code=frozen_vector),
+    "moving attribute": acting(moving_average, code=lambda: torch.zeros(WIDTH)),
+    "rebound data": acting(rebound_data, code=frozen_vector),
+}
+CASES |= SELF_CHANGING
 # These are right only under a plan that has surveyed them.
 UNSEEN_WRITES = {
     "written by numpy": acting(written_by_numpy),

@@ -41,7 +41,7 @@ class Trainee:
         with plan or nullcontext():
             loss = self.loss()
         loss.backward()
-        return loss.detach()
+        return loss.detach().as_subclass(torch.Tensor)
 
     def peak_bytes(self, plan=None):
         self.step(plan)

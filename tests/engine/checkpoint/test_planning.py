@@ -4,6 +4,7 @@ import json
 import random
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -14,7 +15,7 @@ import gradcost
 from gradcost.engine.checkpoint.blocks import blocks_of
 from gradcost.engine.checkpoint.plan import Instructions
 from gradcost.engine.models.zoo import FACTORIES
-from tests.support.hard_cases import CASES, WIDTH, Block, RawKernel, acting, stack
+from tests.support.hard_cases import CASES, SELF_CHANGING, WIDTH, Block, RawKernel, acting, stack
 from tests.support.specs import ROOT
 from tests.support.training import Trainee, assert_trains_alike, plan_of
 
@@ -54,7 +55,14 @@ def test_a_parameter_that_the_forward_pass_writes_is_put_back():
     before = trainee.model[0].weight.detach().clone()
     trainee.plan()
     assert torch.equal(trainee.model[0].weight, before)
-    assert_trains_alike(make, Trainee.plan)
+    assert_trains_alike(make, lambda trainee: trainee.plan(policy="speed"))
+    # The second pass writes the table again, before the first one's backward.
+    trainee = Trainee(make)
+    plan = trainee.plan(policy="speed")
+    with plan:
+        loss = trainee.loss()
+    with plan:
+        (loss + trainee.loss()).backward()
 
 
 class Restless(nn.Module):
@@ -183,13 +191,22 @@ def test_what_is_no_training_step_is_refused():
         gradcost.plan_checkpoints(model, lambda: model(x).sum().detach())
     with pytest.raises(gradcost.SpecError, match="leave out backward"):
         gradcost.plan_checkpoints(model, lambda: model(x).sum().backward())
+    with pytest.raises(gradcost.CheckpointError, match=r"torch\.func"):
+        slope = torch.func.grad(lambda y: y.sin().sum())
+        sloped = nn.Sequential(Block(lambda block, y: slope(block.linear(y))))
+        gradcost.plan_checkpoints(sloped, lambda: sloped(torch.ones(WIDTH)).sum())
+    with pytest.raises(gradcost.CheckpointError, match="from before the step"):
+        earlier = model(x).tanh()
+        gradcost.plan_checkpoints(model, lambda: model(earlier).sum())
     with pytest.raises(gradcost.CheckpointError, match="lazy layers"):
         gradcost.plan_checkpoints(nn.LazyLinear(4), lambda: model(x).sum())
     with gradcost.record(), pytest.raises(gradcost.RecordingError, match="already running"):
         gradcost.plan_checkpoints(model, lambda: model(x).sum())
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if "on the input" not in case])
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if "on the input" not in case and case not in SELF_CHANGING]
+)
 def test_whole_blocks_are_bit_identical_too(case):
     blocks = Instructions(blocks=["1", "2", "4", "5"])
     assert_trains_alike(partial(stack, case), partial(plan_of, blocks))
@@ -234,14 +251,61 @@ def test_the_fallback_takes_no_more_blocks_than_a_budget_needs():
     assert "takes gradients itself" in str(tight)
 
 
-def test_the_fallback_leaves_out_a_block_that_writes_to_its_input():
+@pytest.mark.parametrize("case", ["in place on the input", *SELF_CHANGING])
+def test_the_fallback_leaves_out_a_block_that_changes_its_input_or_its_weights(case):
     def make():
         workload = stack("gradient inside")
-        workload["model"].insert(1, CASES["in place on the input"]())
+        workload["model"].insert(3, CASES[case]())
         return workload
 
     summary = assert_trains_alike(make, Trainee.plan).summary
-    assert [row.module for row in summary.modules] == ["0", "2", "3", "4", "5", "6"]
+    assert [row.module for row in summary.modules] == ["0", "1", "2", "4", "5", "6"]
+
+
+class Skipping(nn.Module):
+    """Its blocks read a list that grows, by their own doing or by its."""
+
+    class Block(nn.Linear):
+        def forward(self, x, skips, appends):
+            y = super().forward(x + skips[-1]).sin().sin()
+            skips += [y] * appends
+            return y
+
+    def __init__(self, blocks_append):
+        super().__init__()
+        self.blocks = nn.ModuleList(self.Block(WIDTH, WIDTH) for _ in range(4))
+        self.head, self.blocks_append = CASES["gradient inside"](), blocks_append
+
+    def forward(self, x):
+        skips = [x]
+        for block in self.blocks:
+            x = block(x, skips, appends=self.blocks_append)
+            skips += [x] * (not self.blocks_append)
+        return self.head(x).sum()
+
+
+def test_the_fallback_gives_a_block_its_list_as_it_was_and_refuses_one_that_changes_it():
+    def make(blocks_append):
+        return {"model": Skipping(blocks_append), "inputs": torch.randn(64, WIDTH)}
+
+    assert len(assert_trains_alike(partial(make, False), Trainee.plan).summary.modules) == 4
+    with pytest.raises(gradcost.CheckpointError, match="change their arguments"):
+        Trainee(partial(make, True)).plan()
+
+
+def test_the_fallback_refuses_blocks_that_fill_a_cache():
+    workload = FACTORIES["gpt2"](batch_size=1, layers=2, width=32, seq_len=8, vocab=16)
+    workload["model"].config.use_cache = True
+    workload["model"].lm_head.compile(backend="eager")
+    with pytest.raises(gradcost.CheckpointError, match="use_cache"):
+        Trainee(lambda: workload).plan()
+
+
+def test_a_share_of_a_step_with_sparse_tensors_is_of_its_measured_peak():
+    trainee = Trainee(partial(stack, "sparse"))
+    summary = trainee.plan(step_budget="90%").summary
+    assert summary.plain_peak_bytes == trainee.peak_bytes()
+    assert "sparse" in summary.notes[0]
 
 
 def test_compiled_blocks_fall_back():
@@ -281,6 +345,22 @@ def test_blocks_are_the_members_of_the_outermost_lists():
     gpt, unet = (FACTORIES[name]()["model"] for name in ("gpt", "unet"))
     assert blocks_of(gpt) == list(gpt.blocks)
     assert blocks_of(unet) == [*unet.down, *unet.up]
+
+
+def test_a_plan_works_around_distributed_data_parallel_but_is_not_made_through_it(tmp_path):
+    make = partial(stack, "batch norm")
+    expected = Trainee(make).history()
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/group", rank=0, world_size=1)
+    try:
+        trainee = Trainee(make)
+        plan = trainee.plan(step_budget="60%")
+        wrapper = nn.parallel.DistributedDataParallel(trainee.model)
+        trainee.workload = replace(trainee.workload, model=wrapper)
+        torch.testing.assert_close(trainee.history(plan), expected, rtol=0, atol=0)
+        with pytest.raises(gradcost.CheckpointError, match="before you wrap"):
+            gradcost.plan_checkpoints(wrapper, trainee.loss)
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def test_the_example_trains_under_its_plan():

@@ -11,7 +11,7 @@ import gradcost
 from benchmarks import yardstick
 from gradcost.engine.checkpoint.plan import Instructions
 from gradcost.engine.models.zoo import FACTORIES
-from tests.support.hard_cases import CASES, UNSEEN_WRITES, WIDTH, Block, stack
+from tests.support.hard_cases import CASES, SELF_CHANGING, UNSEEN_WRITES, WIDTH, Block, stack
 from tests.support.random_graphs import random_graph
 from tests.support.training import (
     Trainee,
@@ -88,7 +88,8 @@ def test_second_derivatives_are_those_of_plain_autograd():
     torch.testing.assert_close(penalised(trainee, lowest_plan(trainee)), expected, rtol=0, atol=0)
 
 
-def test_two_forward_passes_may_precede_one_backward_which_may_be_inside_the_block():
+@pytest.mark.parametrize("case", ["spectral norm", *SELF_CHANGING])
+def test_two_forward_passes_may_precede_one_backward_which_may_be_inside_the_block(case):
     def gradients(trainee, plan):
         with plan:
             first = trainee.loss()
@@ -96,7 +97,7 @@ def test_two_forward_passes_may_precede_one_backward_which_may_be_inside_the_blo
             (first + trainee.loss()).backward()
         return [parameter.grad for parameter in trainee.model.parameters()]
 
-    make = partial(stack, "spectral norm")
+    make = partial(stack, case)
     expected = gradients(Trainee(make), nullcontext())
     trainee = Trainee(make)
     torch.testing.assert_close(gradients(trainee, lowest_plan(trainee)), expected, rtol=0, atol=0)

@@ -8,17 +8,20 @@ other values, and wrong gradients.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from types import ModuleType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from gradcost.engine.checkpoint.obstacles import fingerprint_of
 from gradcost.engine.checkpoint.runtime import private
 from gradcost.engine.checkpoint.state import saved_generators, saved_module
 from gradcost.engine.models.workload import tensors_in
 from gradcost.engine.recorder.private import is_compiled
 
 _LISTS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_DEEPEST = 7
 
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:
@@ -53,7 +56,7 @@ def _callable_children(module: nn.Module) -> list[nn.Module]:
 def checkpointed(
     blocks: Sequence[nn.Module], fit: dict[nn.Module, bool] | None = None
 ) -> Iterator[None]:
-    """`fit` gets the blocks as they run, and whether each leaves its inputs alone, as it must."""
+    """`fit` gets the blocks as they run, and whether each could run a second time."""
     with ExitStack() as stack:
         for block in blocks:
             own, entry = vars(block), private.entry_of(block)
@@ -76,20 +79,54 @@ def _run(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    versions = (
-        [] if fit is None else [(t, private.version_of(t)) for t in tensors_in((args, kwargs))]
-    )
     again = _AsItWas(block)
+    unchanged = None if fit is None else _watched(block, (args, kwargs))
+    # The caller may go on to change a list or a dict that it passed.
+    was = _copied((args, kwargs))
+    first = [(args, kwargs)]
+
+    def run(*_: Tensor) -> Any:
+        positional, named = first.pop() if first else _copied(was)
+        return call(*positional, **named)
+
+    # It is given the tensors so that it checks their versions, and finds their device.
+    tensors = tensors_in(was)
     result = checkpoint(
-        partial(call, **kwargs),
-        *args,
-        use_reentrant=False,
-        context_fn=lambda: (nullcontext(), again),
+        run, *tensors, use_reentrant=False, context_fn=lambda: (nullcontext(), again)
     )
-    if fit is not None:
-        unchanged = all(private.version_of(tensor) == version for tensor, version in versions)
-        fit[block] = fit.get(block, True) and unchanged
+    if fit is not None and unchanged is not None:
+        fit[block] = fit.get(block, True) and unchanged()
     return result
+
+
+def _copied(nest: Any) -> Any:
+    if type(nest) in (list, tuple):
+        return type(nest)(map(_copied, nest))
+    return {key: _copied(item) for key, item in nest.items()} if type(nest) is dict else nest
+
+
+def _watched(block: nn.Module, arguments: object) -> Callable[[], bool]:
+    """Tells whether the block left alone what is not put back: arguments, and all but buffers."""
+    buffers = {id(buffer) for buffer in block.buffers()}
+    own = [t for m in block.modules() for t in private.own_tensors(m) if id(t) not in buffers]
+
+    def condition() -> list[object]:
+        tensors = [*own, *_reachable(arguments, _DEEPEST)]
+        prints = [fingerprint_of(t.untyped_storage()) for t in filter(private.is_plain, tensors)]
+        return [*map(id, tensors), *map(private.version_of, tensors), *prints]
+
+    before = condition()
+    return lambda: condition() == before
+
+
+def _reachable(thing: object, depth: int) -> Iterator[Tensor]:
+    """Also inside objects, such as a cache of keys and values."""
+    if isinstance(thing, Tensor):
+        yield thing
+    elif depth and not isinstance(thing, nn.Module | type | ModuleType):
+        inside = thing if isinstance(thing, list | tuple | dict) else getattr(thing, "__dict__", ())
+        for item in inside.values() if isinstance(inside, dict) else inside:
+            yield from _reachable(item, depth - 1)
 
 
 class _AsItWas:

@@ -1,6 +1,7 @@
 """Plan the fallback: which whole blocks run again. Nothing is predicted, so each is measured."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 
 from torch import nn
@@ -14,6 +15,14 @@ from gradcost.errors import CheckpointError
 from gradcost.profile import CheckpointSummary, ModulePlan
 
 _FELL_BACK = "Whole blocks are checkpointed, with their buffers restored,"
+_NO_BLOCKS = (
+    "Nor does it call any block that could run again as a whole. Put the model's layers in a list "
+    "of modules. If it is compiled, compile each of those instead."
+)
+_ALL_UNFIT = (
+    "Nor can its blocks run again, because they change their arguments or their weights. "
+    "For a Hugging Face model, set use_cache to false."
+)
 
 
 class BlockPlanner:
@@ -21,6 +30,16 @@ class BlockPlanner:
         self._rehearsal = rehearsal
         self._reason = reason
         self._measured = cache(self._measure)
+        blocks = blocks_of(rehearsal.model)
+
+        @contextmanager
+        def watching() -> Iterator[None]:
+            with rehearsal.state.watching(), checkpointed(blocks):
+                yield
+
+        # Some ops refuse to run under any mode. A fault of the model's own comes up again.
+        with suppress(Exception):
+            rehearsal.forward(watching)
 
     def by_policy(self, policy: str, keep: Sequence[str]) -> CheckpointPlan:
         blocks = blocks_of(self._rehearsal.model)
@@ -28,13 +47,7 @@ class BlockPlanner:
             modules = {path: module for module, path in self._rehearsal.paths.items()}
             named = modules_named(keep, list(modules)).values()
             blocks = [modules[path] for paths in named for path in paths]
-        if not (paths := self._usable(blocks)):
-            raise CheckpointError(
-                f"The step cannot be planned op by op, because {self._reason}, and it calls no "
-                "block that could run again as a whole. Put the model's layers in a list of "
-                "modules. If it is compiled, compile each of those instead."
-            )
-        return self._measured(paths)
+        return self._measured(self._usable(blocks))
 
     def within(self, budget_bytes: int) -> CheckpointPlan:
         """As few blocks as will do, from the first on. Or else all of them."""
@@ -51,9 +64,14 @@ class BlockPlanner:
         return self._measured(())
 
     def _usable(self, blocks: list[nn.Module]) -> tuple[str, ...]:
-        """In order of running, without those that write to their inputs."""
+        """In order of running, without those that change their arguments or their weights."""
         fit: dict[nn.Module, bool] = {}
         self._rehearsal.forward(partial(checkpointed, list(filter(can_repeat, blocks)), fit))
+        if not any(fit.values()):
+            way_out = _ALL_UNFIT if fit else _NO_BLOCKS
+            raise CheckpointError(
+                f"The step cannot be planned op by op, because {self._reason}. {way_out}"
+            )
         return tuple(self._rehearsal.paths[block] for block, is_fit in fit.items() if is_fit)
 
     def _peak_bytes(self, paths: tuple[str, ...]) -> int:

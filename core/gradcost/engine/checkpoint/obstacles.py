@@ -13,6 +13,7 @@ from gradcost.engine.checkpoint.runtime.values import bytes_of
 from gradcost.engine.models.workload import tensors_in
 
 DIFFERENTIATES = "the forward pass takes gradients itself"
+FOREIGN = "some tensors are sparse, nested or wrap others"
 
 _SAMPLED_WORDS = 2**14
 

@@ -1,16 +1,17 @@
 """From a model and a policy or a budget to a plan that has been seen to work."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import chain
 
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from gradcost.engine.checkpoint import heap
 from gradcost.engine.checkpoint.by_blocks import BlockPlanner
 from gradcost.engine.checkpoint.by_ops import OpPlanner
-from gradcost.engine.checkpoint.obstacles import UnsupportedError
+from gradcost.engine.checkpoint.obstacles import FOREIGN, UnsupportedError
 from gradcost.engine.checkpoint.plan import CheckpointPlan, device_of
 from gradcost.engine.checkpoint.rehearsal import Loss, Rehearsal
 from gradcost.engine.exhaustion import is_out_of_memory, unless_out_of_memory
@@ -32,6 +33,17 @@ _STEPS_DIFFER = (
     "The model's steps differ, and the plan is for the largest that was seen. "
     "Other steps get the same gradients, but may have another peak."
 )
+# By words in torch's own error.
+_MEANINGS = {
+    "support saved tensor hooks": (
+        "The forward pass calls grad, vjp, jacrev or hessian of torch.func, which allow no "
+        "checkpointing. Use torch.autograd.grad with create_graph=True instead."
+    ),
+    "backward through the graph a second time": (
+        "The loss depends on a graph from before the step, and planning runs backward several "
+        "times. Compute that tensor inside the function, or detach it."
+    ),
+}
 
 
 def plan_checkpoints(
@@ -71,6 +83,11 @@ def plan_checkpoints(
         raise CheckpointError(
             "The model has lazy layers without weights. Run it once on a small batch, then plan."
         )
+    if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
+        raise CheckpointError(
+            "Planning runs other passes on each rank, which DistributedDataParallel cannot follow. "
+            "Plan before you wrap the model, and use the plan around the wrapper."
+        )
     rehearsal = Rehearsal(model, [compute_loss] * min(accumulate, 2), device_of(model))
     plan = plan_step(rehearsal, strategy)
     if error := budget_error(plan.summary):
@@ -84,9 +101,10 @@ def has_lazy_layers(model: nn.Module) -> bool:
 
 def plan_step(rehearsal: Rehearsal, strategy: Checkpoint) -> CheckpointPlan:
     """If the budget cannot be met, this gives the plan with the lowest peak."""
-    with rehearsal.undone():
+    with _explained(), rehearsal.undone():
         ops, reason = _op_planner(rehearsal)
-        plain_bytes = ops.plain_peak_bytes if ops else None
+        # What is saved of a tensor that is not plain escapes the survey.
+        plain_bytes = ops.plain_peak_bytes if ops and FOREIGN not in ops.graph.obstacles else None
         if strategy.step_budget is None:
             plan, budget = _by_policy(rehearsal, ops, reason, strategy), None
         else:
@@ -99,7 +117,11 @@ def plan_step(rehearsal: Rehearsal, strategy: Checkpoint) -> CheckpointPlan:
                 plan = _within(
                     rehearsal, ops, reason, int(budget * _AIMS[rehearsal.state.device.type])
                 )
-    notes = {_STEPS_DIFFER: rehearsal.steps_differ, heap.NOTE: rehearsal.heap.is_spared}
+    notes = {
+        f"Some tensors are always kept, because {reason}.": reason and plan.summary.method == "ops",
+        _STEPS_DIFFER: rehearsal.steps_differ,
+        heap.NOTE: rehearsal.heap.is_spared,
+    }
     plan.summary = plan.summary.model_copy(
         update={
             "policy": strategy.policy,
@@ -121,6 +143,17 @@ def budget_error(summary: CheckpointSummary) -> BudgetError | None:
         f"Raise the budget, or use a smaller batch. {' '.join(summary.notes)}".strip(),
         lowest,
     )
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        for words, meaning in _MEANINGS.items():
+            if words in str(error):
+                raise CheckpointError(meaning) from error
+        raise
 
 
 def _op_planner(rehearsal: Rehearsal) -> tuple[OpPlanner | None, str]:

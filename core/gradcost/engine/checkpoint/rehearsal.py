@@ -129,8 +129,8 @@ def _forward(compute_loss: Loss, around: Around) -> Tensor:
             f"compute_loss: should return the loss as one number, but its result is of {found}. "
             "Pass a function such as lambda: loss_fn(model(x), y), and leave out backward()."
         )
-    if not loss.requires_grad:
+    if loss.grad_fn is None:
         raise SpecError(
-            "The loss depends on no trainable parameter, so there is no backward pass to plan for."
+            "The loss is computed from no trainable parameter, so there is no backward to plan."
         )
     return loss

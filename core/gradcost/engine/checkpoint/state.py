@@ -4,7 +4,9 @@ import copy
 import random
 import sys
 import weakref
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,11 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from gradcost.engine.checkpoint.runtime import private
+from gradcost.engine.checkpoint.runtime.ops import op_of
 from gradcost.engine.checkpoint.runtime.values import bytes_of, copy_of
 
 Restore = Callable[[], object]
 
-_CONTAINERS = (list, dict, set)
+_CONTAINERS = (list, dict, set, deque, defaultdict, OrderedDict, Counter)
 _SMALL_BYTES = 2**16
 
 
@@ -49,8 +52,18 @@ class State:
             reference = weakref.ref(storage, lambda _: met.pop(key, None))
             self._meet(key, partial(_saved_storage, reference))
 
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Find what a pass writes of the modules' own tensors, where there is no survey to."""
+        owned = (t for module in self._model.modules() for t in private.own_tensors(module))
+        storages = {id(tensor.untyped_storage()) for tensor in filter(private.is_plain, owned)}
+        with torch.compiler.set_stance("force_eager"), _Writes(storages, self.before_write):
+            yield
+
     def saved(self) -> Restore:
         restores = [*saved_generators(self._model), *map(saved_module, self._model.modules())]
+        owned = [t for module in self._model.modules() for t in private.own_tensors(module)]
+        restores += [partial(_rebind, t, t.data) for t in owned if private.is_plain(t)]
         now = {key: (save, save()) for key, (save, _) in list(self._met.items())}
 
         def restore() -> None:
@@ -65,6 +78,24 @@ class State:
 
     def _meet(self, key: int, save: Callable[[], Restore]) -> None:
         self._met[key] = (save, save())
+
+
+class _Writes(private.TorchDispatchMode):
+    def __init__(self, storages: set[int], before_write: Callable[[Tensor], None]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._storages, self._before_write = storages, before_write
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for tensor in op_of(func).written(args, kwargs or {}):
+            if id(private.storage_of(tensor)) in self._storages:
+                self._before_write(tensor)
+        return func(*args, **(kwargs or {}))
+
+
+def _rebind(tensor: Tensor, data: Tensor) -> None:
+    """Undo `tensor.data = …`, which no dispatcher sees."""
+    if not tensor.is_set_to(data):
+        tensor.data = data
 
 
 def _default_generators(device: torch.device) -> list[torch.Generator]:
@@ -111,12 +142,13 @@ def _saved_storage(reference: "weakref.ref[torch.UntypedStorage]") -> Restore:
 def saved_module(module: nn.Module) -> Restore:
     """Its attributes, and the items of those that are containers, such as its buffers."""
     containers: list[Any] = [vars(module)]
-    containers += [value for value in vars(module).values() if type(value) in _CONTAINERS]
+    # Hooks come and go around a step, and are no part of its state.
+    containers += [v for k, v in vars(module).items() if type(v) in _CONTAINERS and "hook" not in k]
     contents = [copy.copy(container) for container in containers]
 
     def restore() -> None:
         for container, content in zip(containers, contents, strict=True):
             container.clear()
-            (container.extend if isinstance(container, list) else container.update)(content)
+            (container.extend if isinstance(container, list | deque) else container.update)(content)
 
     return restore

@@ -14,7 +14,12 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
 from gradcost.engine.checkpoint.heap import Heap
-from gradcost.engine.checkpoint.obstacles import DIFFERENTIATES, UnsupportedError, fingerprint_of
+from gradcost.engine.checkpoint.obstacles import (
+    DIFFERENTIATES,
+    FOREIGN,
+    UnsupportedError,
+    fingerprint_of,
+)
 from gradcost.engine.checkpoint.planner.costs import seconds_of
 from gradcost.engine.checkpoint.planner.graph import Graph, Happening, Node
 from gradcost.engine.checkpoint.runtime import batch_norm, private
@@ -36,7 +41,6 @@ from gradcost.engine.recorder.allocations import Allocations
 _CUDA_BLOCK_BYTES = 512
 
 _UNSEEN = "a kernel or NumPy writes to tensors without torch's dispatcher"
-_FOREIGN = "some tensors are sparse, nested or of a subclass"
 
 
 class _Cell(weakref.ref):  # type: ignore[type-arg]
@@ -76,6 +80,8 @@ class Survey(Tape):
         self._hollow = choices is None
         self._paths, self._state, self._device, self._heap = paths, state, state.device, heap
         self._saved_bytes = 0
+        # Storages from before the pass that it has written.
+        self._rewritten: set[int] = set()
         self._mark = allocations.mark
         self._cells: dict[int, _Cell] = {}
         self._saved_cells: list[_Cell] = []
@@ -100,7 +106,7 @@ class Survey(Tape):
     def pack(self, tensor: Tensor) -> _Save:
         index = None
         if not private.is_plain(tensor):
-            self.graph.obstacles.add(_FOREIGN)
+            self.graph.obstacles.add(FOREIGN)
         elif cell := self._read(tensor):
             index = len(self._saved_cells)
             self._saved_cells.append(cell)
@@ -144,6 +150,10 @@ class Survey(Tape):
         results = results if plain else []
         made = [t.untyped_storage() for t in results if id(t.untyped_storage()) not in known]
         self._after(op, node, made, written)
+        # To repeat the op, such an input is copied, and it may be a whole embedding table.
+        storages = [tensor.untyped_storage() for tensor in inputs]
+        copied_bytes = sum(s.nbytes() for s in storages if id(s) in self._rewritten)
+        node.is_pinned |= copied_bytes > sum(self.graph.sizes[value] for value in node.outputs)
         read = [] if op.is_blank or op.fill else inputs
         moved = [] if op.is_blank else results or written
         node.seconds = seconds_of(op.family, op.is_random, read, moved, self._device.type)
@@ -174,6 +184,7 @@ class Survey(Tape):
         for tensor in written:
             if id(tensor.untyped_storage()) not in self._cells:
                 node.is_pinned |= not op.is_batch_norm
+                self._rewritten.add(id(tensor.untyped_storage()))
                 with self._ours():
                     self._state.before_write(tensor)
 

@@ -28,13 +28,12 @@ _plain_keys: dict[int, bool] = {}
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether a storage, a dtype and strides say all that there is to say about a tensor."""
-    if type(tensor) not in _CLASSES:
-        return False
     keys = _C._dispatch_keys(tensor).raw_repr()
     plain = _plain_keys.get(keys)
     if plain is None:
         plain = _plain_keys[keys] = (
-            tensor.layout is torch.strided
+            not _C._dispatch_keys(tensor).has(_C.DispatchKey.Python)
+            and tensor.layout is torch.strided
             and tensor.device.type in ("cpu", "cuda")
             and not (tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor())
             and not (tensor.is_conj() or tensor.is_neg() or is_functorch_wrapper(tensor))
@@ -45,7 +44,7 @@ def is_plain(tensor: Tensor) -> bool:
 def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
     """Cheaper than `is_plain`, for telling that a tensor lies in no storage of interest."""
     try:
-        return tensor.untyped_storage() if type(tensor) in _CLASSES else None
+        return tensor.untyped_storage() if type(tensor) in _CLASSES or is_plain(tensor) else None
     except (RuntimeError, NotImplementedError):
         return None
 
@@ -56,7 +55,11 @@ def untyped(storage: object) -> object:
 
 def alias_of(tensor: Tensor) -> Tensor:
     """The same memory and version counter, without the graph, whatever modes are on."""
-    with without_modes(), _C._SetExcludeDispatchKeyGuard(_VERSIONING, False):
+    with (
+        without_modes(),
+        without_torch_function(),
+        _C._SetExcludeDispatchKeyGuard(_VERSIONING, False),
+    ):
         return tensor.detach()
 
 
@@ -96,6 +99,14 @@ def identity_of(generator: torch.Generator) -> int:
 def entry_of(module: torch.nn.Module) -> str:
     """The attribute that calling the module calls. It runs the hooks, and any compiled code."""
     return "_call_impl" if module._compiled_call_impl is None else "_compiled_call_impl"
+
+
+def own_tensors(module: torch.nn.Module) -> Iterator[Tensor]:
+    """Its parameters, buffers and other tensor attributes, without its children's."""
+    for table in (module._parameters, module._buffers, vars(module)):
+        for value in table.values():
+            if isinstance(value, Tensor):
+                yield value
 
 
 def buffers_of(module: torch.nn.Module) -> dict[str, Tensor | None]:

@@ -120,6 +120,7 @@ def _call(recipe: Recipe, bases: list[Tensor]) -> Any:
 
 @contextmanager
 def _drawing_from(state: torch.Generator, generator: torch.Generator) -> Iterator[None]:
+    put: Callable[[torch.Generator], object]
     if generator.device.type == "cuda":
         # `set_state` would also make cuDNN's recurrent layers draw a new seed.
         current, put = generator.graphsafe_get_state(), generator.graphsafe_set_state

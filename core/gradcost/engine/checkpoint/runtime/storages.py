@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Container, Iterable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradcost.engine.checkpoint.runtime import private
 from gradcost.engine.checkpoint.runtime.values import Value, bytes_of, copy_of
@@ -89,11 +89,12 @@ class Storages:
         if reference is not None and (value := reference()) is not None:
             value.copy_aside()
 
-    def close(self, buffers: Iterable[Tensor]) -> None:
-        """A buffer that this pass wrote is written by the next too, perhaps before backward."""
-        for buffer in buffers if not self._written.isdisjoint(self._held) else ():
-            if id(private.storage_of(buffer)) in self._written:
-                self.spare_readers(buffer)
+    def close(self, modules: Iterable[nn.Module]) -> None:
+        """What a module wrote of its own, the next pass writes too, perhaps before backward."""
+        for module in modules if not self._written.isdisjoint(self._held) else ():
+            for tensor in private.own_tensors(module):
+                if id(private.storage_of(tensor)) in self._written:
+                    self.spare_readers(tensor)
         self.dropped.clear()
         self._held.clear()
 
@@ -103,14 +104,5 @@ class Storages:
 
 
 def _parts(tensor: Tensor) -> list[Tensor]:
-    """The tensors with a storage behind one that is sparse or of a subclass."""
-    with private.without_torch_function():
-        parts = [
-            part.as_subclass(Tensor) if _is_thin(part) else part for part in dense_parts(tensor)
-        ]
-    return [part for part in parts if private.storage_of(part) is not None]
-
-
-def _is_thin(tensor: Tensor) -> bool:
-    """A subclass that leaves dispatch alone has a storage like any other tensor."""
-    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    """The tensors with a storage behind one that is sparse or wraps others."""
+    return [part for part in dense_parts(tensor) if private.storage_of(part) is not None]

@@ -62,8 +62,7 @@ class Tape(private.TorchDispatchMode):
             with torch.compiler.set_stance("force_eager"), self.places.followed(), hooks, self:
                 yield
         finally:
-            tables = map(private.buffers_of, self._modules)
-            self._storages.close(b for table in tables for b in table.values() if b is not None)
+            self._storages.close(self._modules)
             self._cursors.clear()
 
     def pack(self, tensor: Tensor) -> Any:
