@@ -55,7 +55,8 @@ class Allocations(Generic[T]):
                     yield
             finally:
                 self._is_watching = False
-        self._read(private.event_tree(profiler))
+        with collector_paused():
+            self._read(private.event_tree(profiler))
 
     def _read(self, roots: list[private.Event]) -> None:
         found = []

@@ -39,6 +39,9 @@ class Layout:
         ]
         self.seconds_before.append(self.seconds_before[-1])
         self.crossing = list(filter(self.crosses, range(len(graph.sizes))))
+        self.last_used_at: list[list[int]] = [[] for _ in range(self.end)]
+        for value in self.crossing:
+            self.last_used_at[self.last_use[value]].append(value)
 
     def crosses(self, value: int) -> bool:
         return self.droppable[value] and self.last_use[value] > 0

@@ -5,6 +5,7 @@ the schedule and moves the ends of a few lifetimes, so its effect on the profile
 down. A simulation then confirms each batch of such moves.
 """
 
+import gc
 import heapq
 from dataclasses import dataclass, field
 
@@ -13,6 +14,7 @@ import torch
 from gradcost.engine.checkpoint.planner.graph import Happening
 from gradcost.engine.checkpoint.planner.layout import Layout
 from gradcost.engine.checkpoint.planner.simulate import KEEP, Outcome, simulate
+from gradcost.engine.recorder.recording import collector_paused
 
 _MOST_ROUNDS = 6
 _NEVER = -(2**60)
@@ -55,7 +57,10 @@ def refine(layout: Layout, plan: Outcome, budget_bytes: int, by_area: bool) -> O
     at many moments and not only at the start of backward."""
     banned: set[int] = set()
     for _ in range(_MOST_ROUNDS):
-        moves = _Schedule(layout, plan, by_area).improve(budget_bytes, banned)
+        # A schedule is many small cycles, which the collector would search again and again.
+        with collector_paused():
+            moves = _Schedule(layout, plan, by_area).improve(budget_bytes, banned)
+        gc.collect(0)
         if not moves:
             break
         # The longest run of the moves that the simulation bears out.

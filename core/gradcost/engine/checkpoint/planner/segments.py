@@ -36,16 +36,13 @@ class Segments:
             layout.floor_bytes[p + 2] + self._saved_bytes[p] + unsaved[p] + layout.work_bytes(p)
             for p in range(end - 1)
         ]
-        self._ending: list[list[int]] = [[] for _ in range(end)]
-        for value in layout.crossing:
-            self._ending[layout.last_use[value]].append(value)
 
     def cuts_within(self, budget_bytes: int) -> list[int] | None:
         """The cuts that hold the fewest bytes. The last segment is as long as it can be."""
         # Each place at which the current segment may have begun, after the bytes held there.
         starts = [(0, 0)]
         earlier: dict[int, int] = {}
-        crossing: dict[int, None] = {}
+        crossing = _Crossing(self._layout)
         needs = _Maxima()
         for position in range(self._layout.end):
             needs.add(position, max(self._backward_bytes[position], self._replay_bytes[position]))
@@ -57,10 +54,10 @@ class Segments:
                 heapq.heappop(starts)
             else:
                 return None
-            self._advance(crossing, position)
+            crossing.pass_over(position)
             if (cut := position + 1) in self._allowed:
                 earlier[cut] = start
-                heapq.heappush(starts, (held_bytes + self._bytes_since(start, crossing), cut))
+                heapq.heappush(starts, (held_bytes + crossing.bytes_since(start), cut))
         cuts = []
         while start:
             cuts.append(start)
@@ -101,18 +98,34 @@ class Segments:
                 horizons[graph.makers[value]] = KEEP
         return horizons
 
-    def _advance(self, crossing: dict[int, None], position: int) -> None:
-        layout = self._layout
-        for value in self._ending[position]:
-            del crossing[value]
-        for node in layout.graph.nodes[position : position + 1]:
-            crossing |= {v: None for v in node.outputs if layout.crosses(v)}
 
-    def _bytes_since(self, start: int, crossing: dict[int, None]) -> int:
-        """What also crossed the cut before, as a long skip does, is held only once."""
-        graph = self._layout.graph
-        since = takewhile(lambda value: graph.makers[value] >= start, reversed(crossing))
-        return sum(graph.sizes[value] for value in since)
+class _Crossing:
+    """The values that cross a position, as it moves on."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        # In order of making.
+        self._values: dict[int, None] = {}
+        self._start = self._bytes_since_start = 0
+
+    def pass_over(self, position: int) -> None:
+        layout, graph = self._layout, self._layout.graph
+        for node in graph.nodes[position : position + 1]:
+            for value in filter(layout.crosses, node.outputs):
+                self._values[value] = None
+                self._bytes_since_start += graph.sizes[value]
+        for value in layout.last_used_at[position]:
+            del self._values[value]
+            if graph.makers[value] >= self._start:
+                self._bytes_since_start -= graph.sizes[value]
+
+    def bytes_since(self, start: int) -> int:
+        """What also crossed the cut at `start`, as a long skip does, is held only once."""
+        if start != self._start:
+            graph = self._layout.graph
+            since = takewhile(lambda value: graph.makers[value] >= start, reversed(self._values))
+            self._start, self._bytes_since_start = start, sum(graph.sizes[v] for v in since)
+        return self._bytes_since_start
 
 
 class _Maxima:
