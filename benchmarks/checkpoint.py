@@ -10,6 +10,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 import torch
 
@@ -19,7 +21,7 @@ from gradcost.engine.models.workload import Workload
 from gradcost.engine.models.zoo import FACTORIES
 
 PARAMETER_BYTES = 10**6
-ROUNDS = 12
+ROUNDS = {"gpt2": 20, "resnet56": 30, "unet": 30}
 
 
 def steps_of(name, **args):
@@ -52,34 +54,34 @@ def chains():
 
 
 def models():
-    """By model and contender: the step peak, and the time against plain."""
+    """Each in a process of its own: what ran before decides how often malloc meets page faults."""
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+        return dict(zip(ROUNDS, pool.map(compare, ROUNDS), strict=True))
+
+
+def compare(name):
+    """By contender: the step peak, and the time against plain."""
+    torch.set_num_threads(1)
+    steps = steps_of(name)
+    contenders = {"plain": steps.plain(), **steps.peers()}
+    budgets = {
+        "gradcost, 50%": "50%",
+        "gradcost, every block's peak": yardstick.step_peak_bytes(contenders["every block"]),
+        "gradcost, lowest": steps.lowest_peak_bytes(),
+    }
+    contenders |= {title: steps.planned(step_budget=budget) for title, budget in budgets.items()}
+    peaks = [yardstick.step_peak_bytes(step) for step in contenders.values()]
+    times = yardstick.cpu_seconds(*contenders.values(), rounds=ROUNDS[name])
+    seconds = dict(zip(contenders, times, strict=True))
+    print(f"\n| `{name}`, {seconds['plain']:.2f} s | Step peak | × plain | × every block |")
+    print("|---|---|---|---|")
     points = {}
-    for name in ("gpt2", "resnet56", "unet"):
-        steps = steps_of(name)
-        contenders = {"plain": steps.plain(), **steps.peers()}
-        block_bytes = yardstick.step_peak_bytes(contenders["every block"])
-        budgets = {
-            "gradcost, 75%": "75%",
-            "gradcost, 50%": "50%",
-            "gradcost, every block's peak": block_bytes,
-            "gradcost, lowest": steps.lowest_peak_bytes(),
-        }
-        contenders |= {title: steps.planned(step_budget=b) for title, b in budgets.items()}
-        contenders["gradcost, policy memory"] = steps.planned(policy="memory")
-        peaks = [yardstick.step_peak_bytes(step) for step in contenders.values()]
-        seconds = dict(
-            zip(contenders, yardstick.cpu_seconds(*contenders.values(), rounds=ROUNDS), strict=True)
+    for (title, took), peak in zip(seconds.items(), peaks, strict=True):
+        ratios = [took / seconds[other] for other in ("plain", "every block")]
+        points[title] = (peak, ratios[0])
+        print(
+            f"| {title} | {peak / 1e6:.1f} MB | {ratios[0]:.2f}× | {ratios[1]:.2f}× |", flush=True
         )
-        print(f"\n| `{name}`, {seconds['plain']:.2f} s | Step peak | × plain | × every block |")
-        print("|---|---|---|---|")
-        points[name] = {}
-        for (title, took), peak in zip(seconds.items(), peaks, strict=True):
-            ratios = [took / seconds[other] for other in ("plain", "every block")]
-            points[name][title] = (peak, ratios[0])
-            print(
-                f"| {title} | {peak / 1e6:.1f} MB | {ratios[0]:.2f}× | {ratios[1]:.2f}× |",
-                flush=True,
-            )
     return points
 
 

@@ -17,7 +17,7 @@ def draw(points, file):
     legend = {}
     for panel, (name, contenders) in zip(panels, points.items(), strict=True):
         at = {title: (peak / 1e6, ratio) for title, (peak, ratio) in contenders.items()}
-        budgets = [at[t] for t in at if t == "plain" or ("gradcost" in t and "policy" not in t)]
+        budgets = [at[t] for t in at if t == "plain" or "gradcost" in t]
         (legend["gradcost, by budget"],) = panel.plot(
             *zip(*sorted(budgets), strict=True), "o-", color=OURS, markersize=5
         )

@@ -80,9 +80,9 @@ class State:
         self._met[key] = (save, save())
 
 
-class _Writes(private.TorchDispatchMode):
+class _Writes(private.EagerMode):
     def __init__(self, storages: set[int], before_write: Callable[[Tensor], None]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._storages, self._before_write = storages, before_write
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

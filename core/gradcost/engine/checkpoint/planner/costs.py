@@ -22,7 +22,7 @@ class Rates(NamedTuple):
 
 # Measured on one core of a server CPU, and on an H100.
 _RATES = {
-    "cpu": Rates(40e-6, 75e9, 25e9, 8e-9, 2.5e-9),
+    "cpu": Rates(50e-6, 75e9, 25e9, 8e-9, 2.5e-9),
     "cuda": Rates(20e-6, 50e12, 2e12, 1e-12, 1e-12),
 }
 # Tensor cores, for products of 16-bit numbers.

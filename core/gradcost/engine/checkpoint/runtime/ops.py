@@ -84,8 +84,10 @@ class Op:
         return name in self._places
 
     def written(self, args: Arguments, kwargs: Keywords) -> list[Tensor]:
-        if self.is_batch_norm and not self.argument("training", args, kwargs):
-            return []
+        if self.is_batch_norm:
+            return [tensor for tensor in args[3:5] if tensor is not None] if args[5] else []
+        if self._written == ["self"] and isinstance(args[0], Tensor):
+            return [args[0]]
         return list(tensors_in([self.argument(name, args, kwargs) for name in self._written]))
 
     def can_repeat(self, args: Arguments, kwargs: Keywords) -> bool:

@@ -8,8 +8,6 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["TorchDispatchMode"]
-
 _C: Any = torch._C
 _VERSIONING = _C.DispatchKey.ADInplaceOrView
 
@@ -24,6 +22,17 @@ COMPILED_NODE = "CompiledFunctionBackward"
 
 _CLASSES = (Tensor, torch.nn.Parameter)
 _plain_keys: dict[int, bool] = {}
+
+
+class EagerMode(TorchDispatchMode):
+    """For use under the compiler's stance `force_eager`, so no op pays for turning dynamo off."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -54,12 +63,16 @@ def untyped(storage: object) -> object:
 
 
 def alias_of(tensor: Tensor) -> Tensor:
-    """The same memory and version counter, without the graph, whatever modes are on."""
-    with (
-        without_modes(),
-        without_torch_function(),
-        _C._SetExcludeDispatchKeyGuard(_VERSIONING, False),
-    ):
+    """The same memory and version counter, without the graph, from inside a dispatch mode."""
+    with _C._SetExcludeDispatchKeyGuard(_VERSIONING, False):
+        return detached(tensor)
+
+
+def detached(tensor: Tensor) -> Tensor:
+    """Never of a subclass, which would be a view that holds its base."""
+    if type(tensor) in _CLASSES:
+        return tensor.detach()
+    with without_torch_function():
         return tensor.detach()
 
 

@@ -30,13 +30,15 @@ def pack(storages: Storages, tensor: Tensor) -> Saved:
     ):
         storages.keep(tensor)
         slot = None
-    if slot is None:
-        # A node that held its own result would never be freed.
-        return tensor if tensor.is_leaf else private.alias_of(tensor), version, None, None
-    counter = private.alias_of(tensor)
+    if slot is None and tensor.is_leaf:
+        return tensor, version, None, None
     with private.without_modes():
-        counter.data = _NOTHING
-    return counter, version, slot, View(tensor)
+        # A node that held its own result would never be freed.
+        alias = private.detached(tensor)
+        if slot is None:
+            return alias, version, None, None
+        alias.data = _NOTHING
+    return alias, version, slot, View(tensor)
 
 
 def unpack(saved: Saved, witness: Witness | None = None) -> Tensor:

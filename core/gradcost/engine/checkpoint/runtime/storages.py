@@ -31,6 +31,7 @@ class Storages:
         self.dropped: dict[int, Slot] = {}
         # Storages that some recipe reads, and that must be copied before they are written.
         self._held: dict[int, weakref.ref[Value]] = {}
+        # Storages that were written outside any graph, as a module's own are.
         self._written: set[int] = set()
 
     def drop(self, storage: torch.UntypedStorage, value: Value) -> None:
@@ -79,10 +80,19 @@ class Storages:
 
     def before_write(self, tensor: Tensor) -> None:
         """An op that will not run again is about to write to the tensor."""
-        for part in [tensor] if private.storage_of(tensor) is not None else _parts(tensor):
-            self._written.add(id(part.untyped_storage()))
-            self.spare_readers(part)
-            self.keep(part)
+        storage = private.storage_of(tensor)
+        if storage is None:
+            for part in dense_parts(tensor):
+                if private.storage_of(part) is not None:
+                    self.before_write(part)
+            return
+        key = id(storage)
+        if tensor.is_leaf:
+            self._written.add(key)
+        if key in self._held:
+            self.spare_readers(tensor)
+        if key in self.dropped:
+            self.keep(tensor)
 
     def spare_readers(self, tensor: Tensor) -> None:
         reference = self._held.pop(id(tensor.untyped_storage()), None)
@@ -101,8 +111,3 @@ class Storages:
     def _forget(self, slot: Slot) -> None:
         if self.dropped.get(slot.key) is slot:
             del self.dropped[slot.key]
-
-
-def _parts(tensor: Tensor) -> list[Tensor]:
-    """The tensors with a storage behind one that is sparse or wraps others."""
-    return [part for part in dense_parts(tensor) if private.storage_of(part) is not None]

@@ -40,9 +40,9 @@ class Choices(NamedTuple):
     stretch_bytes: int | None
 
 
-class Tape(private.TorchDispatchMode):
+class Tape(private.EagerMode):
     def __init__(self, choices: Choices, paths: Mapping[nn.Module, str]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.places = Places(paths)
         self._modules = paths.keys()
         self._cursors = {key: iter(calls) for key, calls in choices.ops.items()}
@@ -52,16 +52,18 @@ class Tape(private.TorchDispatchMode):
         self._storages = Storages()
         self._index = 0
         self._pass = private.backward_pass()
-        self._paused = False
+        self._paused = self._is_running = False
 
     @contextmanager
     def running(self) -> Iterator[None]:
         hooks = torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack)
+        self._is_running = True
         try:
             # Compiled code writes unseen. And dynamo, if it met the tape, would give up for good.
             with torch.compiler.set_stance("force_eager"), self.places.followed(), hooks, self:
                 yield
         finally:
+            self._is_running = False
             self._storages.close(self._modules)
             self._cursors.clear()
 
@@ -69,6 +71,8 @@ class Tape(private.TorchDispatchMode):
         return saved.pack(self._storages, tensor)
 
     def unpack(self, packed: Any) -> Tensor:
+        if not self._is_running:
+            return saved.unpack(packed)
         # Reading a node's saved tensor inside the block recomputes it with the tape still on.
         paused, self._paused = self._paused, True
         try:
@@ -146,6 +150,8 @@ class Tape(private.TorchDispatchMode):
             place = recipe.inputs.index(storages.dropped[id(storage)].value)
             recipe.overwrites.append((place, weakref.ref(value)))
             storages.drop(storage, value)
+        if written and result is written[0]:
+            return
         results = [result] if type(result) is Tensor else list(tensors_in(result))
         made = [(at, t.untyped_storage()) for at, t in enumerate(results) if private.is_plain(t)]
         largest_bytes = max([storage.nbytes() for _, storage in made], default=0)
