@@ -1,6 +1,7 @@
 """Checkpoint plans beside their peers: python -m benchmarks.checkpoint [PART]… [--plot FILE]
 
-Times are the best CPU time of several rounds in which all contenders take turns, on one thread.
+Contenders take turns on one thread. A time ratio is the median over the rounds, and after it in
+brackets comes the ratio of the best times.
 """
 
 import argparse
@@ -12,6 +13,8 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from operator import truediv
+from statistics import median
 
 import torch
 
@@ -21,7 +24,7 @@ from gradcost.engine.models.workload import Workload
 from gradcost.engine.models.zoo import FACTORIES
 
 PARAMETER_BYTES = 10**6
-ROUNDS = {"gpt2": 20, "resnet56": 30, "unet": 30}
+ROUNDS = {"gpt2": 20, "resnet56": 25, "unet": 25}
 
 
 def steps_of(name, **args):
@@ -71,17 +74,19 @@ def compare(name):
     }
     contenders |= {title: steps.planned(step_budget=budget) for title, budget in budgets.items()}
     peaks = [yardstick.step_peak_bytes(step) for step in contenders.values()]
-    times = yardstick.cpu_seconds(*contenders.values(), rounds=ROUNDS[name])
-    seconds = dict(zip(contenders, times, strict=True))
-    print(f"\n| `{name}`, {seconds['plain']:.2f} s | Step peak | × plain | × every block |")
+    rounds = yardstick.cpu_rounds(*contenders.values(), rounds=ROUNDS[name])
+    seconds = dict(zip(contenders, rounds, strict=True))
+    print(f"\n| `{name}`, {median(seconds['plain']):.2f} s | Step peak | × plain | × every block |")
     print("|---|---|---|---|")
     points = {}
-    for (title, took), peak in zip(seconds.items(), peaks, strict=True):
-        ratios = [took / seconds[other] for other in ("plain", "every block")]
+    for (title, times), peak in zip(seconds.items(), peaks, strict=True):
+        others = [seconds["plain"], seconds["every block"]]
+        ratios = [median(map(truediv, times, other)) for other in others]
+        cells = [
+            f"{r:.2f} ({min(times) / min(o):.2f})" for r, o in zip(ratios, others, strict=True)
+        ]
+        print(f"| {title} | {peak / 1e6:.1f} MB | {' | '.join(cells)} |", flush=True)
         points[title] = (peak, ratios[0])
-        print(
-            f"| {title} | {peak / 1e6:.1f} MB | {ratios[0]:.2f}× | {ratios[1]:.2f}× |", flush=True
-        )
     return points
 
 

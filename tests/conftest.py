@@ -11,6 +11,8 @@ settings.load_profile("quick")
 
 # Kineto would log two lines for each recording.
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+# Test processes run side by side, and OpenMP's threads spin while they wait for a core.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 # The developer's own service is none of the tests' business.
 for name in list(os.environ):
     if name.startswith("GRADCOST_") and not name.startswith("GRADCOST_TEST_"):

@@ -143,6 +143,11 @@ def rebound_data(block, x):
     return (block.linear(x) - block.code).sin().cos()
 
 
+def large_dropout(block, x):
+    wide = block.linear(x).repeat(1, 8).t()
+    return functional.dropout(wide, 0.3).t().reshape(len(x), 8, -1).sin().mean(1)
+
+
 def counted(block, x):
     block.calls["forward"] += 1
     block.recent.append(block.calls["forward"])
@@ -238,6 +243,7 @@ CASES = {
     ),
     "written after saving": acting(written_after_saving),
     "running buffer": acting(running_buffer, norm=lambda: nn.BatchNorm1d(WIDTH)),
+    "large dropout": acting(large_dropout),
     "counted": acting(counted, calls=Counter, recent=lambda: deque(maxlen=2)),
     "subclass": acting(lambda b, x: b.linear(x.as_subclass(Labelled)).sin().cos()),
     "shaped like": acting(shaped_like),

@@ -202,3 +202,11 @@ def test_a_side_branch_is_recomputed_when_it_is_needed_and_not_when_it_first_ran
         loss = trainee.loss()
     # The running total, one branch and their sum. In the forward order, nine were alive at once.
     assert yardstick.step_peak_bytes(loss.backward) // 10**6 == 3
+
+
+def test_a_large_dropout_mask_comes_back_from_its_bits_and_is_not_drawn_again():
+    trainee = Trainee(partial(stack, "large dropout"))
+    plan = trainee.plan(policy="speed")
+    extra = trainee.op_counts(plan) - trainee.op_counts()
+    assert (extra["bernoulli_"], extra["index_select"]) == (0, 5)
+    assert plan.summary.predicted_peak_bytes == trainee.peak_bytes(plan)

@@ -22,7 +22,7 @@ from gradcost.engine.checkpoint.obstacles import (
 )
 from gradcost.engine.checkpoint.planner.costs import seconds_of
 from gradcost.engine.checkpoint.planner.graph import Graph, Happening, Node
-from gradcost.engine.checkpoint.runtime import batch_norm, private
+from gradcost.engine.checkpoint.runtime import batch_norm, masks, private
 from gradcost.engine.checkpoint.runtime.ops import (
     Arguments,
     Keywords,
@@ -150,19 +150,26 @@ class Survey(Tape):
         results = results if plain else []
         made = [t.untyped_storage() for t in results if id(t.untyped_storage()) not in known]
         self._after(op, node, made, written)
+        self._appraise(op, node, args, inputs, results or written)
+        if made and not op.name.startswith("aten::"):
+            self.graph.obstacles.add(f"{op.name} is not one of torch's own ops")
+        return result
+
+    def _appraise(
+        self, op: Op, node: Node, args: Arguments, inputs: list[Tensor], outputs: list[Tensor]
+    ) -> None:
         # To repeat the op, such an input is copied, and it may be a whole embedding table.
         storages = [tensor.untyped_storage() for tensor in inputs]
         copied_bytes = sum(s.nbytes() for s in storages if id(s) in self._rewritten)
         node.is_pinned |= copied_bytes > sum(self.graph.sizes[value] for value in node.outputs)
-        read = [] if op.is_blank or op.fill else inputs
-        moved = [] if op.is_blank else results or written
-        node.seconds = seconds_of(op.family, op.is_random, read, moved, self._device.type)
+        inputs, outputs = [] if op.is_blank or op.fill else inputs, [] if op.is_blank else outputs
+        node.seconds = seconds_of(op.family, op.is_random, inputs, outputs, self._device.type)
         self.graph.forward_seconds += node.seconds
-        if op.is_batch_norm and len(node.outputs) == 1 and batch_norm.has_shortcut(op, args):
-            node.seconds = seconds_of("addcmul", False, read, moved, self._device.type)
-        if made and not op.name.startswith("aten::"):
-            self.graph.obstacles.add(f"{op.name} is not one of torch's own ops")
-        return result
+        if node.is_pinned:
+            return
+        node.packed_bytes = masks.packed_bytes(op, args) if self._device.type == "cpu" else 0
+        if node.packed_bytes or (len(node.outputs) == 1 and batch_norm.has_shortcut(op, args)):
+            node.seconds = seconds_of("copy", False, inputs, outputs, self._device.type)
 
     def _before(self, op: Op, node: Node, inputs: list[Tensor], written: list[Tensor]) -> None:
         targets = {id(tensor.untyped_storage()) for tensor in written}

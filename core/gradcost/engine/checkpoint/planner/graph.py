@@ -40,6 +40,8 @@ class Node:
     replaces: dict[int, int] = field(default_factory=dict)
     # The most that it allocates at once, its outputs included.
     work_bytes: int = 0
+    # What its recipe holds in place of running it again.
+    packed_bytes: int = 0
     # Whether a gradient flows through it.
     is_active: bool = False
     # It must not run again, or nothing would be gained.

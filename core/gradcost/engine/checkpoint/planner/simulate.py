@@ -15,6 +15,8 @@ from gradcost.engine.checkpoint.planner.layout import Layout
 # Kept from the forward pass, and kept from the first recompute.
 KEEP = sys.maxsize
 ONCE = KEEP - 1
+# Packing and unpacking bits takes a four-byte number for each of their bytes.
+_PACKING = 4
 
 
 class Run(NamedTuple):
@@ -116,13 +118,14 @@ class _Simulation:
         )
         if not keeps:
             self._waiting[index], self._drops[index] = len(node.outputs), 1
+            self._bytes += node.packed_bytes
             for value in node.inputs:
                 self._holders[value] += 1
         for old in node.replaces.values():
             # The storage goes on as the new value. Recipes that read the old one get a copy.
             self._bytes += sizes[old] if kept[old] else 0
             self._release([old])
-        self._note(index, level_bytes, KEEP)
+        self._note(index, level_bytes + (0 if keeps else _PACKING * node.packed_bytes), KEEP)
         for value in node.outputs + node.side_outputs:
             kept[value] = keeps or value in node.side_outputs
             # An op in place may resize its storage.
@@ -154,10 +157,12 @@ class _Simulation:
                 self._bytes -= 0 if uses[value] else sizes[value]
         if final:
             self._waiting[index] = 0
+            self._bytes -= node.packed_bytes
             self._release(node.inputs.copy())
         else:
             self._drops[index] += 1
         copied_bytes = sum(sizes[old] for old in node.replaces.values() if kept[old] or uses[old])
+        copied_bytes += _PACKING * node.packed_bytes
         # The inputs are freed only when the op has run.
         self._note(index, level_bytes + before_bytes - self._bytes + copied_bytes, position)
         for value in node.outputs:
@@ -181,4 +186,5 @@ class _Simulation:
             elif waiting[maker := graph.makers[value]]:
                 waiting[maker] -= 1
                 if not waiting[maker]:
+                    self._bytes -= graph.nodes[maker].packed_bytes
                     values += graph.nodes[maker].inputs

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradcost.engine.checkpoint.runtime import batch_norm, private
+from gradcost.engine.checkpoint.runtime import batch_norm, masks, private
 from gradcost.engine.checkpoint.runtime.ops import Arguments, Keywords, Op
 from gradcost.engine.checkpoint.runtime.storages import Storages
 from gradcost.engine.checkpoint.runtime.values import Recipe, Value, View
@@ -54,6 +54,10 @@ def shorten(recipe: Recipe, op: Op, args: Arguments, result: Any) -> None:
     elif op.is_batch_norm and len(recipe.outputs) == 1 and batch_norm.has_shortcut(op, args):
         recipe.call = partial(batch_norm.normalise, result[1].detach(), result[2].detach())
         del recipe.args[3:]
+    elif masks.packed_bytes(op, args):
+        recipe.call, recipe.kwargs = partial(masks.unpack, masks.pack(result)), {}
+        recipe.random_state = None
+        del recipe.args[1:]
 
 
 def _from_shape_alone(op: Op, result: Tensor) -> Callable[..., Tensor]:

@@ -131,7 +131,7 @@ class Tape(private.EagerMode):
                 recipe.rank = value.recipe.rank
         recipe.span = recorder.span_for_redoing()
         self._name_outputs(recipe, op, result, written)
-        if recipe.outputs:
+        if recipe.outputs or recipe.overwrites:
             recipes.shorten(recipe, op, args, result)
         return result
 
