@@ -75,7 +75,8 @@ def _failure(error: BaseException, request: wire.Request) -> Failure:
 def _came_from_model(summary: traceback.TracebackException) -> bool:
     """The model is at fault if the error came from building it or from running its step."""
     places = {Path(frame.filename).parts[-2:] for frame in summary.stack}
-    return bool(places & {("engine", "step.py"), ("models", "__init__.py")})
+    running = {("engine", "step.py"), ("checkpoint", "rehearsal.py"), ("models", "__init__.py")}
+    return bool(places & running)
 
 
 def _way_out(request: wire.Request) -> str:
