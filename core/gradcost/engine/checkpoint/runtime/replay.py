@@ -1,8 +1,7 @@
 """Make a dropped value again: run its missing ancestors, and free each after its last use."""
 
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
@@ -114,23 +113,12 @@ def _call(recipe: Recipe, bases: list[Tensor]) -> Any:
         return recipe.call(*args, **kwargs)
     if generator is None:
         return recipe.call(*args, **kwargs, generator=state.clone_state())
-    with _drawing_from(state, generator):
-        return recipe.call(*args, **kwargs)
-
-
-@contextmanager
-def _drawing_from(state: torch.Generator, generator: torch.Generator) -> Iterator[None]:
-    put: Callable[[torch.Generator], object]
-    if generator.device.type == "cuda":
-        # `set_state` would also make cuDNN's recurrent layers draw a new seed.
-        current, put = generator.graphsafe_get_state(), generator.graphsafe_set_state
-    else:
-        current, put = generator.clone_state(), lambda other: generator.set_state(other.get_state())
-    put(state.clone_state())
+    current = generator.clone_state()
+    generator.set_state(state.get_state())
     try:
-        yield
+        return recipe.call(*args, **kwargs)
     finally:
-        put(current)
+        generator.set_state(current.get_state())
 
 
 def _filled(template: Any, bases: list[Tensor]) -> list[Any]:
