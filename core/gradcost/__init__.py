@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from gradcost.client import Client
     from gradcost.engine.checkpoint import CheckpointPlan, plan_checkpoints
+    from gradcost.engine.curvature import Block, Blocks, NewtonCG, hbp
     from gradcost.engine.recorder import Recording, memory_report, record, scope
     from gradcost.errors import (
         BudgetError,
         CheckpointError,
+        CurvatureError,
         GradcostError,
         JobFailedError,
         RecordingError,
@@ -26,18 +28,23 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Block",
+    "Blocks",
     "BudgetError",
     "CheckpointError",
     "CheckpointPlan",
     "Client",
+    "CurvatureError",
     "GradcostError",
     "JobFailedError",
+    "NewtonCG",
     "Profile",
     "Recording",
     "RecordingError",
     "ServiceError",
     "Spec",
     "SpecError",
+    "hbp",
     "memory_report",
     "plan_checkpoints",
     "read_spec",
@@ -46,18 +53,23 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Block": "engine.curvature",
+    "Blocks": "engine.curvature",
     "BudgetError": "errors",
     "CheckpointError": "errors",
     "CheckpointPlan": "engine.checkpoint",
     "Client": "client",
+    "CurvatureError": "errors",
     "GradcostError": "errors",
     "JobFailedError": "errors",
+    "NewtonCG": "engine.curvature",
     "Profile": "profile",
     "Recording": "engine.recorder",
     "RecordingError": "errors",
     "ServiceError": "errors",
     "Spec": "spec",
     "SpecError": "errors",
+    "hbp": "engine.curvature",
     "memory_report": "engine.recorder",
     "plan_checkpoints": "engine.checkpoint",
     "read_spec": "spec.reader",

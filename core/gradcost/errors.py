@@ -56,6 +56,12 @@ class BudgetError(CheckpointError):
         self.lowest_peak_bytes = lowest_peak_bytes
 
 
+class CurvatureError(GradcostError):
+    """The curvature that was asked for is not defined on this model, or would not fit."""
+
+    kind = "curvature_error"
+
+
 class SettingError(GradcostError):
     """A flag or an environment variable has an unusable value."""
 

@@ -131,6 +131,33 @@ class CheckpointSummary(Value):
     notes: list[str]
 
 
+class BlockSummary(Value):
+    """The curvature block of one parameter."""
+
+    parameter: str
+    module: str
+    # The block is a square of this side.
+    size: int
+    form: Literal["kronecker", "dense", "operator", "zero"]
+    sub_blocks: int
+    # All that it keeps alive. Blocks share factors and graphs, so these do not add up.
+    bytes: int
+
+
+class HbpSummary(Value):
+    """A profile's `strategy` under Hessian backpropagation."""
+
+    kind: Literal["hbp"] = "hbp"
+    blocks: list[BlockSummary]
+    blocks_bytes: int
+    plain_step_seconds: float
+    plain_step_peak_bytes: int
+    time_multiple: float
+    peak_multiple: float
+    # Before each Newton step of the job, warm-up included. None without `newton`.
+    losses: list[float] | None
+
+
 class Profile(Value):
     format: int
     spec: Spec

@@ -2,10 +2,11 @@
 
 import errno
 import gc
+import os
 import re
 import resource
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from math import inf
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import TypeVar
 
 import torch
 
+from gradcost.cgroups import cgroup_rooms_bytes
 from gradcost.wire import Request
 
 T = TypeVar("T")
@@ -55,6 +57,29 @@ def room_on(device: torch.device, request: Request) -> float:
     """The most bytes that the job may hold there."""
     total = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else inf
     return min(limit_on(device, request) or inf, total)
+
+
+def free_bytes(device: torch.device) -> float:
+    """How much more this process can allocate there now, under every limit that it can see."""
+    if device.type != "cuda":
+        return min(_host_rooms_bytes(), default=inf)
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = total * torch.cuda.get_per_process_memory_fraction(device)
+    within_reach = min(allowed, free + torch.cuda.memory_reserved(device))
+    return within_reach - torch.cuda.memory_allocated(device)
+
+
+def _host_rooms_bytes() -> Iterator[int]:
+    with suppress(ValueError, OSError):
+        yield os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, KeyError):
+        text = Path("/proc/self/status").read_text() + Path("/proc/meminfo").read_text()
+        sizes = {name: int(kb) * 1024 for name, kb in re.findall(r"(\w+):\s*(\d+) kB", text)}
+        for kind, used in ((resource.RLIMIT_DATA, "VmData"), (resource.RLIMIT_AS, "VmSize")):
+            if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+                yield limit - sizes[used]
+        yield sizes["MemAvailable"]
+    yield from cgroup_rooms_bytes()
 
 
 def start_threads(count: int) -> None:

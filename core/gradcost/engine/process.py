@@ -21,6 +21,12 @@ from gradcost.units import format_bytes
 
 _MAX_MESSAGE = 4000
 _MAX_TRACEBACK = 20_000
+_RUNNING_THE_MODEL = {
+    ("engine", "step.py"),
+    ("checkpoint", "rehearsal.py"),
+    ("models", "__init__.py"),
+    ("models", "workload.py"),
+}
 
 
 def main(folder: Path, progress: Progress) -> None:
@@ -75,14 +81,13 @@ def _failure(error: BaseException, request: wire.Request) -> Failure:
 def _came_from_model(summary: traceback.TracebackException) -> bool:
     """The model is at fault if the error came from building it or from running its step."""
     places = {Path(frame.filename).parts[-2:] for frame in summary.stack}
-    running = {("engine", "step.py"), ("checkpoint", "rehearsal.py"), ("models", "__init__.py")}
-    return bool(places & running)
+    return bool(places & _RUNNING_THE_MODEL)
 
 
 def _way_out(request: wire.Request) -> str:
     limit = limit_on(device_of(request.spec).torch, request)
     room = f"the {format_bytes(limit)} that it may use" if limit else "the device's memory"
     ways = "a smaller batch or model, or a lower precision"
-    if request.spec.backward:
+    if request.spec.backward and request.spec.strategy.kind != "hbp":
         ways += ", or checkpoint to a step_budget that fits"
     return f"The job does not fit in {room}. Use {ways}."

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from gradcost.engine.checkpoint.job import run_checkpoint
+from gradcost.engine.curvature.job import run_hbp
 from gradcost.engine.environment import describe
 from gradcost.engine.measure import Measurement, Progress
 from gradcost.engine.models import import_libraries
@@ -49,6 +50,7 @@ def _run_plain(bench: Bench) -> tuple[Measurement, Verdict]:
 _STRATEGIES: dict[str, Callable[[Bench], tuple[Measurement, Verdict]]] = {
     "plain": _run_plain,
     "checkpoint": run_checkpoint,
+    "hbp": run_hbp,
 }
 
 

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import TypeVar
 
-from gradcost.profile import Category, Check, CheckpointSummary, Function, Profile, Site
+from gradcost.profile import Category, Check, CheckpointSummary, Function, HbpSummary, Profile, Site
+from gradcost.report.blocks import blocks_table, cost_headline
 from gradcost.report.plan import plan_headline, plan_table
 from gradcost.report.table import inert, table
 from gradcost.report.totals import Total, by_line, by_module, module_title
@@ -18,15 +19,14 @@ _BAR = 30
 
 def profile_text(profile: Profile) -> str:
     memory = profile.memory
-    is_planned = profile.strategy["kind"] == "checkpoint"
-    plan = CheckpointSummary.model_validate(profile.strategy) if is_planned else None
+    headline, details = _strategy(profile)
     head = [_headline(profile)]
-    if plan:
-        head += [_phases(profile.functions), plan_headline(plan), _check(profile.check)]
+    if headline:
+        head += [_phases(profile.functions), headline, _check(profile.check)]
     parts = [
         "\n".join(head),
         _composition(memory.at_peak),
-        plan_table(plan) if plan else "",
+        details,
         _leaks(memory.leak_sites),
         *_rankings(memory.at_peak_sites, profile.functions, profile.notes),
     ]
@@ -44,6 +44,18 @@ def recording_text(
     )
     parts = [headline, _composition(at_peak), *_rankings(sites, functions, notes)]
     return "\n\n".join(filter(None, parts))
+
+
+def _strategy(profile: Profile) -> tuple[str, str]:
+    """What the strategy did, in a few lines and in a table."""
+    match profile.strategy["kind"]:
+        case "checkpoint":
+            plan = CheckpointSummary.model_validate(profile.strategy)
+            return plan_headline(plan), plan_table(plan)
+        case "hbp":
+            summary = HbpSummary.model_validate(profile.strategy)
+            return cost_headline(summary), blocks_table(summary.blocks)
+    return "", ""
 
 
 def _headline(profile: Profile) -> str:

@@ -11,7 +11,7 @@ from gradcost.spec.document import check_document
 from gradcost.spec.models import LayersModel, Model, PythonModel, TimmModel, TorchvisionModel
 from gradcost.spec.names import RefusalError, dotted
 from gradcost.spec.section import Count, Integer, Number, Section, Size
-from gradcost.spec.strategies import Plain, Strategy
+from gradcost.spec.strategies import Hbp, Plain, Strategy
 
 S = TypeVar("S", bound=Section)
 
@@ -125,6 +125,8 @@ class Spec(Section):
                 "Remove one of the two.",
                 "strategy",
             )
+        if isinstance(self.strategy, Hbp):
+            self._check_hbp(self.strategy)
         if self.batch_size is not None and self.accumulate > self.batch_size:
             raise RefusalError(
                 f"is {self.accumulate}, but the batch has {self.batch_size} samples. "
@@ -137,6 +139,24 @@ class Spec(Section):
             and "batch_size" in self.model.args
         ):
             raise RefusalError("is also in model.args. Keep one.", "batch_size")
+
+    def _check_hbp(self, strategy: Hbp) -> None:
+        if self.accumulate > 1:
+            raise RefusalError(
+                f"is {self.accumulate}, but hbp takes the batch in one piece. Remove it.",
+                "accumulate",
+            )
+        if strategy.newton and self.optimizer.kind != "none":
+            raise RefusalError(
+                f"is {self.optimizer.kind}, but strategy.newton updates the parameters too. "
+                "Remove one of the two.",
+                "optimizer",
+            )
+        if self.precision == "amp-fp16":
+            raise RefusalError(
+                "is amp-fp16, in which second derivatives underflow. Use fp32 or amp-bf16.",
+                "precision",
+            )
 
 
 def parse_spec(document: object) -> Spec:

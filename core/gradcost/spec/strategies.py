@@ -7,10 +7,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from gradcost.spec.names import RefusalError, brief
-from gradcost.spec.section import Section, by_kind
+from gradcost.spec.section import Count, Number, Section, by_kind
 from gradcost.units import parse_size
 
 Policy = Literal["memory", "speed", "tarjan", "collection"]
+Mode = Literal["ggn", "hessian", "clip", "abs"]
 
 _SHARE = re.compile(r"(\d{1,6}(\.\d{0,12})?|\.\d{1,12})\s*%")
 
@@ -80,6 +81,41 @@ class Checkpoint(Section):
         return self
 
 
+class Curvature(Section):
+    """Which blocks Hessian backpropagation gives."""
+
+    mode: Mode = "ggn"
+    exact: bool = False
+    average_input_jacobian: bool = True
+    average_parameter_jacobian: bool = True
+    sub_blocks: Count = 1
+
+
+class NewtonStep(Section):
+    """Solve [alpha I + (1 - alpha) B] d = -g for each block, and add lr times d."""
+
+    lr: Annotated[Number, Field(ge=0)] = 0.1
+    alpha: Annotated[Number, Field(ge=0, le=1)] = 0.02
+    cg_tolerance: Annotated[Number, Field(ge=0, lt=1)] = 1e-3
+    cg_iterations: Annotated[Count, Field(le=100_000)] = 50
+
+
+class Hbp(NewtonStep, Curvature):
+    """Hessian backpropagation after the backward pass, and a Newton step if `newton` is set."""
+
+    kind: Literal["hbp"] = "hbp"
+    newton: bool = False
+
+    @model_validator(mode="after")
+    def _check_step(self) -> Self:
+        for name, field in NewtonStep.model_fields.items():
+            if not self.newton and getattr(self, name) != field.default:
+                raise RefusalError("is for the Newton step. Set newton to true.", name)
+        return self
+
+
 Strategy = Annotated[
-    Plain | Checkpoint, Field(discriminator="kind"), BeforeValidator(by_kind(Plain, Checkpoint))
+    Plain | Checkpoint | Hbp,
+    Field(discriminator="kind"),
+    BeforeValidator(by_kind(Plain, Checkpoint, Hbp)),
 ]

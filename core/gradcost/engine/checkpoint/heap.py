@@ -8,16 +8,11 @@ That costs page faults, so it is turned on only when memory is tight, and it the
 
 import ctypes
 import platform
-import re
-import resource
-from collections.abc import Iterator
-from contextlib import suppress
 from math import inf
-from pathlib import Path
 
 import torch
 
-from gradcost.cgroups import cgroup_rooms_bytes
+from gradcost.engine.exhaustion import free_bytes
 
 NOTE = (
     "Memory is tight, so this process now returns each large block to the system when it is freed. "
@@ -34,19 +29,8 @@ class Heap:
     def __init__(self, device: torch.device) -> None:
         self.is_spared = False
         applies = device.type == "cpu" and platform.libc_ver()[0] == "glibc"
-        self._tolerated_bytes = _TOLERATED * min(_rooms_bytes(), default=inf) if applies else inf
+        self._tolerated_bytes = _TOLERATED * free_bytes(device) if applies else inf
 
     def expect(self, dropped_bytes: int) -> None:
         if dropped_bytes > self._tolerated_bytes and not self.is_spared:
             self.is_spared = bool(ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _LARGE_BYTES))
-
-
-def _rooms_bytes() -> Iterator[int]:
-    with suppress(OSError, KeyError):
-        text = Path("/proc/self/status").read_text() + Path("/proc/meminfo").read_text()
-        sizes = {name: int(kb) * 1024 for name, kb in re.findall(r"(\w+):\s*(\d+) kB", text)}
-        for kind, used in ((resource.RLIMIT_DATA, "VmData"), (resource.RLIMIT_AS, "VmSize")):
-            if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-                yield limit - sizes[used]
-        yield sizes["MemAvailable"]
-    yield from cgroup_rooms_bytes()

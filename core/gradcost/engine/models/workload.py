@@ -60,7 +60,7 @@ class Workload:
         """Change each tensor of the batch once, so that one used twice is still one."""
         changed = {id(tensor): tensor for tensor in self.tensors()}
         changed = {key: change(tensor) for key, tensor in changed.items()}
-        inputs, target = _mapped((self.inputs, self.target), lambda t: changed[id(t)])
+        inputs, target = mapped((self.inputs, self.target), lambda t: changed[id(t)])
         return replace(self, inputs=inputs, target=target)
 
     def placed(self, device: torch.device, dtype: torch.dtype | None) -> Self:
@@ -110,14 +110,14 @@ def tensors_in(nest: object) -> list[Tensor]:
     return tensors
 
 
-def _mapped(nest: Any, change: Callable[[Tensor], Tensor]) -> Any:
+def mapped(nest: Any, change: Callable[[Tensor], Tensor]) -> Any:
     def map_leaf(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             return change(leaf)
         values = _fields(leaf)
         result = copy.copy(leaf) if values else leaf
         for name, value in values.items():
-            object.__setattr__(result, name, _mapped(value, change))
+            object.__setattr__(result, name, mapped(value, change))
         return result
 
     return tree_map(map_leaf, nest)

@@ -1,6 +1,22 @@
 """Measure a block of code: which module, op and line spent each byte and each second."""
 
 from gradcost.engine.recorder.census import MemoryReport, memory_report
-from gradcost.engine.recorder.recording import Recording, record, scope, span_for_redoing
+from gradcost.engine.recorder.recording import (
+    Recording,
+    claim_gradients,
+    record,
+    scope,
+    span_for_module,
+    span_for_redoing,
+)
 
-__all__ = ["MemoryReport", "Recording", "memory_report", "record", "scope", "span_for_redoing"]
+__all__ = [
+    "MemoryReport",
+    "Recording",
+    "claim_gradients",
+    "memory_report",
+    "record",
+    "scope",
+    "span_for_module",
+    "span_for_redoing",
+]

@@ -66,10 +66,11 @@ def _live_tensors() -> Iterator[torch.Tensor]:
             continue
         if grad is not None:
             yield grad
-    yield from _kept_by(nodes)
+    yield from kept_by(nodes)
 
 
-def _kept_by(nodes: list[Any]) -> Iterator[torch.Tensor]:
+def kept_by(nodes: list[Any]) -> Iterator[torch.Tensor]:
+    """What these backward nodes, and all that are behind them, have saved."""
     seen = {None}
     while nodes:
         node = nodes.pop()

@@ -20,6 +20,7 @@ class Mark(NamedTuple):
     name: str = ""
     module: str | None = None
     # Of a module: its ops have its source, and so carry no marks.
+    # Of a scope: it has the source of its module, and so have its ops.
     # Of a pass: an op that carries no mark makes no backward node.
     sealed: bool = False
 

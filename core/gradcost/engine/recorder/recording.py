@@ -179,6 +179,20 @@ def scope(name: str, *, phase: Phase | None = None) -> Iterator[None]:
         yield
 
 
+def span_for_module(name: str, path: str | None, phase: Phase) -> AbstractContextManager[object]:
+    """A scope for work on a module's behalf. It counts to that module, and to its line."""
+    if _running is None:
+        return nullcontext()
+    return _running._marks.span(Mark("scope", None, phase, name, path and printable(path), True))
+
+
+def claim_gradients() -> None:
+    """Count what each `.grad` holds now as gradients, where no backward pass put it there."""
+    if (recording := _running) is not None:
+        owners, device = recording._owners, recording._device.torch
+        recording._marks.claim(partial(owners.claims, device, gradients_only=True))
+
+
 def span_for_redoing() -> Callable[[], AbstractContextManager[object]] | None:
     """Ops inside the span count as recompute, of the module and line that are running now."""
     recording = _running

@@ -29,6 +29,11 @@ _ACCUMULATE = "torch::autograd::AccumulateGrad"
 _SCRIPTED = "DifferentiableGraphBackward"
 
 
+def _sources_of_modules(calls: list[Call]) -> dict[str | None, str | None]:
+    """The line that first called each module."""
+    return {c.module: c.source for c in reversed(calls) if c.kind == "module" and c.module}
+
+
 class Walk:
     def __init__(
         self,
@@ -43,6 +48,7 @@ class Walk:
         self._kernel_ns = kernel_ns
         self._forward_threads = cache(forward_threads)
         self._origins = Origins()
+        self._module_sources = cache(partial(_sources_of_modules, self.calls))
         self._visits: dict[str, Visit] = {private.ALLOCATION: self._allocation}
         self._foreign: deque[Event] = deque()
         self._last_node: Call | None = None
@@ -135,13 +141,15 @@ class Walk:
             changes.allocate(fields, size, time_ns, call, place)
 
     def _line(self, mark: Mark, event: Event, call: Call | None, place: Place) -> None:
-        module, phase = place.module, mark.phase or place.phase
-        if phase == "forward":
+        module, source, phase = place.module, mark.source, mark.phase or place.phase
+        if place.phase == "curvature":
+            source, phase = place.source or source, place.phase
+        elif phase == "forward":
             self._origins.add_line(module, mark.source)
         elif phase == "recompute" and place.phase != phase:
             module = self._origins.module_of_line(module, mark.source)
         op = (place.op or object()) if mark.kind == "line" else None
-        self._inside(event, call, Place(module, mark.source, phase, op, mark.sealed))
+        self._inside(event, call, Place(module, source, phase, op, mark.sealed))
 
     def _redo(self, mark: Mark, event: Event, call: Call | None, _: Place) -> None:
         place = Place(mark.module, mark.source, "recompute", object(), True)
@@ -166,7 +174,10 @@ class Walk:
         if is_module and phase in ("backward", "optimizer"):
             phase = "recompute" if phase == "backward" else "forward"
         module = place.module if mark.module is None else mark.module
-        at = Place(module, mark.source or place.source, phase)
+        source = mark.source or place.source
+        if mark.sealed and not is_module:
+            source = self._module_sources().get(module)
+        at = Place(module, source, phase)
         call = self._open("module" if is_module else "scope", mark.name, event, parent, at)
         self._inside(event, call, at if mark.sealed else Place(module, None, phase))
 
@@ -183,7 +194,11 @@ class Walk:
                 thread, event.extra_fields.sequence_number, name.endswith(_SCRIPTED)
             )
         module, source = (origin.module, origin.source) if origin else (None, None)
-        at = Place(module, source, "backward", None, place.folds)
+        phase: Phase = "backward"
+        if place.phase == "curvature":
+            # It runs for the block that is being worked on, wherever its forward op was.
+            module, source, phase = place.module, source or place.source, place.phase
+        at = Place(module, source, phase, None, place.folds)
         call = self._open("autograd", name.removeprefix("torch::autograd::"), event, parent, at)
         self._visits[name] = self._node_body
         self._inside(event, call, at)

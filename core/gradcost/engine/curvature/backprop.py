@@ -1,0 +1,134 @@
+"""Hessian backpropagation: one curvature block for each parameter."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from gradcost.engine.curvature.blocks.base import Block, Subject
+from gradcost.engine.curvature.blocks.cut import Cut
+from gradcost.engine.curvature.blocks.mapping import Blocks
+from gradcost.engine.curvature.blocks.operator import Zero
+from gradcost.engine.curvature.evaluation import Evaluation, evaluate
+from gradcost.engine.curvature.exact import Exact
+from gradcost.engine.curvature.forward import buffers_spared, plain_arithmetic
+from gradcost.engine.curvature.graph.network import Edge
+from gradcost.engine.curvature.graph.region import explained
+from gradcost.engine.curvature.loss import OutputHessian
+from gradcost.engine.curvature.recursion.run import Recursion
+from gradcost.engine.models.workload import Workload
+from gradcost.engine.recorder import scope
+from gradcost.errors import CurvatureError
+from gradcost.spec.root import parse_section
+from gradcost.spec.strategies import Curvature, Mode
+
+LossFunction = Callable[[Any, Any], Tensor]
+
+
+@dataclass(frozen=True)
+class Passes:
+    """What a forward, a backward and a Hessian pass gave."""
+
+    loss: Tensor
+    # Of the parameters that the loss depends on, if they were asked for.
+    gradients: dict[str, Tensor]
+    blocks: Blocks
+
+
+def hbp(
+    model: nn.Module,
+    loss_fn: LossFunction | None,
+    x: Any,
+    y: Any = None,
+    *,
+    mode: Mode = "ggn",
+    exact: bool = False,
+    average_input_jacobian: bool = True,
+    average_parameter_jacobian: bool = True,
+    sub_blocks: int = 1,
+    output_hessian: OutputHessian | None = None,
+) -> Blocks:
+    """The curvature of `loss_fn(model(x), y)` in each trainable parameter.
+
+        blocks = gradcost.hbp(model, loss_fn, x, y, mode="abs")
+        step = blocks["0.weight"].solve(gradient, damping=0.01)
+
+    `x` may be a tuple or a dict of arguments. `loss_fn` is None for a model that computes its own
+    loss. The model, its buffers and every `.grad` stay as they were.
+    """
+    fields = {
+        "mode": mode,
+        "exact": exact,
+        "average_input_jacobian": average_input_jacobian,
+        "average_parameter_jacobian": average_parameter_jacobian,
+        "sub_blocks": sub_blocks,
+    }
+    curvature = parse_section(Curvature, fields)
+    workload = workload_of(model, loss_fn, x, y)
+    with buffers_spared(model):
+        evaluation = evaluate_for(workload, curvature, output_hessian)
+    return backpropagate(evaluation, curvature).blocks
+
+
+def workload_of(model: nn.Module, loss_fn: LossFunction | None, x: Any, y: Any) -> Workload:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"The model should be an nn.Module, but is a {type(model).__name__}.")
+
+    def checked(output: Any, target: Any) -> Tensor:
+        assert loss_fn is not None
+        loss = loss_fn(output, target)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            found = tuple(loss.shape) if isinstance(loss, Tensor) else type(loss).__name__
+            raise CurvatureError(
+                f"loss_fn should give one number, but gave {found}. Use the reduction mean or sum."
+            )
+        return loss
+
+    workload = Workload.from_factory({"model": model, "inputs": x, "target": y})
+    return workload if loss_fn is None else replace(workload, loss=checked)
+
+
+def evaluate_for(
+    workload: Workload, curvature: Curvature, supplied: OutputHessian | None = None
+) -> Evaluation:
+    is_whole = curvature.exact and curvature.mode == "hessian" and supplied is None
+    return evaluate(workload, not is_whole, supplied)
+
+
+def backpropagate(
+    evaluation: Evaluation,
+    curvature: Curvature,
+    with_gradients: bool = False,
+    is_for_step: bool = False,
+) -> Passes:
+    network = evaluation.network
+    leaves = {name: Edge(node, 0) for node, name in network.leaves.items() if with_gradients}
+    with plain_arithmetic(network.device):
+        with scope("curvature", phase="curvature"):
+            method = (
+                Exact(evaluation, curvature.mode)
+                if curvature.exact
+                else Recursion(evaluation, curvature, is_for_step)
+            )
+        with scope("backward", phase="backward"):
+            arriving = evaluation.gradients([*leaves.values(), *method.edges()])
+            gradients = {name: arriving[leaf] for name, leaf in leaves.items()}
+        with scope("curvature", phase="curvature"):
+            try:
+                found = {block.subject.name: block for block in method.blocks(arriving)}
+            except RuntimeError as error:
+                raise explained(error) from None
+    return Passes(evaluation.loss.detach(), gradients, _in_order(evaluation, found, curvature))
+
+
+def _in_order(evaluation: Evaluation, found: dict[str, Block], curvature: Curvature) -> Blocks:
+    blocks = {}
+    for name, parameter in evaluation.network.parameters.items():
+        block = found.get(name) or Zero(Subject.of(name, parameter))
+        path, _, attribute = name.rpartition(".")
+        if curvature.sub_blocks > 1 and attribute in ("weight", "bias"):
+            is_linear = isinstance(evaluation.model.get_submodule(path), nn.Linear)
+            block = Cut(block, curvature.sub_blocks) if is_linear else block
+        blocks[name] = block
+    return Blocks(blocks)

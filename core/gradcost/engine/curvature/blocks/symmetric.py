@@ -1,0 +1,41 @@
+"""Direct solves with a symmetric matrix that is at hand."""
+
+import torch
+from torch import Tensor
+
+from gradcost.engine.curvature.room import matrix_words, require_room
+
+
+def is_regular(values: Tensor) -> bool:
+    """Whether none of these eigenvalues is lost in the rounding of the largest."""
+    sizes = values.abs()
+    return bool(sizes.min() > 8 * torch.finfo(values.dtype).eps * sizes.max())
+
+
+def eigen(matrix: Tensor, owner: str) -> tuple[Tensor, Tensor]:
+    _require_copies(4, matrix, owner)
+    values, vectors = torch.linalg.eigh(matrix)
+    return values, vectors
+
+
+def cholesky_solve(
+    matrix: Tensor, scale: float, damping: float, b: Tensor, owner: str
+) -> Tensor | None:
+    """(scale · matrix + damping I)⁻¹ b, or None if that is not positive definite."""
+    _require_copies(1, matrix, owner)
+    # Column-major, as LAPACK wants it, so that it is factored where it lies.
+    factor = (matrix * scale).contiguous().T
+    factor.diagonal().add_(damping)
+    failed = torch.empty((), dtype=torch.int32, device=b.device)
+    torch.linalg.cholesky_ex(factor, out=(factor, failed))
+    if failed or not is_regular(factor.diagonal().square()):
+        return None
+    half = torch.linalg.solve_triangular(factor, b[:, None], upper=False)
+    solution: Tensor = torch.linalg.solve_triangular(factor.T, half, upper=True)
+    return solution[:, 0]
+
+
+def _require_copies(count: int, matrix: Tensor, owner: str) -> None:
+    what = f"Solving the block of {owner} factors {matrix_words(len(matrix), matrix.dtype)}."
+    needed_bytes = count * matrix.numel() * matrix.element_size()
+    require_room(needed_bytes, matrix.device, what, "Cut it with sub_blocks, or use exact blocks.")

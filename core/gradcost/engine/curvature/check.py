@@ -1,0 +1,151 @@
+"""Hold the blocks against products that plain autograd computes from a forward pass of its own.
+
+On one sample the averaged recursion is exact. Autograd knows no modes clip and abs, but
+2 max(r, 0) - |r| = r, so twice the one block less the other is the Hessian's.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from math import isfinite
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradcost.engine.curvature.backprop import backpropagate, evaluate_for
+from gradcost.engine.curvature.forward import buffers_spared
+from gradcost.engine.curvature.graph.network import Edge, edge_of, pull
+from gradcost.engine.curvature.graph.private import dtype_of, shape_of
+from gradcost.engine.models.workload import Workload
+from gradcost.errors import CurvatureError
+from gradcost.profile import Check
+from gradcost.spec.strategies import Curvature, Mode
+
+Vectors = dict[str, Tensor]
+
+# Each costs a few passes through the model.
+_MOST_BLOCKS = 12
+
+
+def check_blocks(workload: Workload, curvature: Curvature, device: torch.device) -> Check:
+    """`max_error` is the largest error of a product, as a share of that product's norm."""
+    if not curvature.exact:
+        workload = _one_sample(workload)
+    try:
+        with _full_precision():
+            vectors = _vectors(workload, device)
+            expected, eps = _autograd_products(workload, curvature.mode, vectors, device)
+            actual = _our_products(workload, curvature, vectors, device)
+    except (CurvatureError, ValueError) as error:
+        note = f"The model cannot be held against autograd. {str(error)[:400]}"
+        return Check(passed=None, max_error=None, note=note)
+    # A product that cancels to nothing is all rounding, so it is held against the largest.
+    floor = eps**0.5 * max(_size(product) for product in expected.values())
+    errors = {
+        name: _size(actual[name] - product) / (max(_size(product), floor) or 1)
+        for name, product in expected.items()
+    }
+    if not all(map(isfinite, errors.values())):
+        return Check(passed=False, max_error=None, note="A product with a block is not finite.")
+    worst = max(errors, key=errors.__getitem__)
+    if errors[worst] > 10 * eps**0.5:
+        note = f"The block of {worst} differs from autograd's by {errors[worst]:.2g} of its size."
+        return Check(passed=False, max_error=errors[worst], note=note)
+    return Check(passed=True, max_error=errors[worst], note=_agreement(curvature, len(errors)))
+
+
+def _agreement(curvature: Curvature, count: int) -> str:
+    matrix = "Gauss-Newton" if curvature.mode == "ggn" else "Hessian"
+    where = "" if curvature.exact else "On one sample, where the recursion is exact, "
+    note = f"{where}products with {count} blocks agree with autograd's {matrix} products"
+    how = ", taken as twice mode clip less mode abs" * (curvature.mode in ("clip", "abs"))
+    return f"{note[0].upper()}{note[1:]}{how}."
+
+
+def _our_products(
+    workload: Workload, curvature: Curvature, vectors: Vectors, device: torch.device
+) -> Vectors:
+    def products(mode: Mode) -> Vectors:
+        # Sub-blocks drop a part of what autograd computes.
+        settings = curvature.model_copy(update={"mode": mode, "sub_blocks": 1})
+        with _same_forward(workload, device):
+            evaluation = evaluate_for(workload, settings)
+        blocks = backpropagate(evaluation, settings).blocks
+        return {name: blocks[name].multiply(vector) for name, vector in vectors.items()}
+
+    if curvature.mode in ("ggn", "hessian"):
+        return products(curvature.mode)
+    clipped, absolute = products("clip"), products("abs")
+    return {name: 2 * clipped[name] - absolute[name] for name in vectors}
+
+
+def _autograd_products(
+    workload: Workload, mode: Mode, vectors: Vectors, device: torch.device
+) -> tuple[Vectors, float]:
+    """And the rounding of the least precise step on the way."""
+    parameters = dict(workload.model.named_parameters())
+    with _same_forward(workload, device):
+        evaluation = evaluate_for(workload, Curvature(mode=mode, exact=True))
+    loss, outputs, inlets = evaluation.loss, evaluation.network.outputs, evaluation.inlets
+    products = {}
+    for name, vector in vectors.items():
+        # Through the outputs' own gradient, the Hessian is that of the whole loss.
+        slopes = _grad([loss], inlets, [torch.ones_like(loss)])
+        stand_ins = [slope.detach().requires_grad_() for slope in slopes]
+        (pulled,) = _grad(outputs, [parameters[name]], stand_ins)
+        own, *tangents = _grad([pulled], [parameters[name], *stand_ins], [vector])
+        (product,) = _grad(outputs, [parameters[name]], _grad(slopes, inlets, tangents))
+        products[name] = (product if mode == "ggn" else product + own).detach()
+    dtypes = {loss.dtype, *(dtype_of(Edge(node, 0)) for node in evaluation.network.order)}
+    return products, max(torch.finfo(dtype).eps for dtype in dtypes)
+
+
+def _grad(outputs: list[Any], sources: list[Any], cotangents: list[Tensor]) -> list[Tensor]:
+    """With zeros for what does not depend on a source."""
+    live = [i for i, end in enumerate(outputs) if not isinstance(end, Tensor) or end.requires_grad]
+    ends, vectors = [outputs[i] for i in live], [cotangents[i] for i in live]
+    found = pull(ends, sources, vectors, differentiable=True) if live else [None] * len(sources)
+    edges = [edge_of(source) if isinstance(source, Tensor) else source for source in sources]
+    return [
+        cotangents[0].new_zeros(shape_of(edge)) if gradient is None else gradient
+        for edge, gradient in zip(edges, found, strict=True)
+    ]
+
+
+def _vectors(workload: Workload, device: torch.device) -> Vectors:
+    """Of unit length, for parameters that are spread evenly from the first to the last."""
+    trainable = [(name, p) for name, p in workload.model.named_parameters() if p.requires_grad]
+    places = torch.linspace(0, len(trainable) - 1, _MOST_BLOCKS).round().int().unique().tolist()
+    generator = torch.Generator(device).manual_seed(0)
+    vectors = {
+        name: torch.randn(p.shape, dtype=p.dtype, device=device, generator=generator)
+        for name, p in map(trainable.__getitem__, places)
+    }
+    return {name: vector / vector.norm() for name, vector in vectors.items()}
+
+
+def _one_sample(workload: Workload) -> Workload:
+    size = next((len(tensor) for tensor in workload.tensors() if tensor.dim()), None)
+    return workload.with_tensors(lambda t: t[:1] if t.shape[:1] == (size,) else t)
+
+
+@contextmanager
+def _same_forward(workload: Workload, device: torch.device) -> Iterator[None]:
+    """Each starts from the same random state and the same buffers."""
+    with torch.random.fork_rng([device] * (device.type == "cuda")), buffers_spared(workload.model):
+        yield
+
+
+@contextmanager
+def _full_precision() -> Iterator[None]:
+    """By default, cuDNN's convolutions round float32 to ten bits."""
+    cudnn = torch.backends.cudnn
+    was_enabled, cudnn.enabled = cudnn.enabled, False
+    try:
+        yield
+    finally:
+        cudnn.enabled = was_enabled
+
+
+def _size(tensor: Tensor) -> float:
+    return float(tensor.double().norm())

@@ -1,0 +1,64 @@
+"""Tell which module made a node. Autograd numbers its nodes in the order of their making."""
+
+import threading
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from gradcost.engine.curvature.graph import private
+from gradcost.engine.curvature.graph.private import Node
+
+
+@dataclass(frozen=True, eq=False)
+class ModuleCall:
+    path: str
+    class_name: str
+    has_children: bool
+
+    def __str__(self) -> str:
+        return f"{self.path or 'the model'} ({self.class_name})"
+
+
+class ModuleCalls:
+    def __init__(self, model: nn.Module) -> None:
+        self._paths = {id(module): path for path, module in model.named_modules()}
+        self._open = [ModuleCall("", type(model).__name__, True)]
+        self._thread = threading.get_ident()
+        # From each number on, nodes belong to the call at the same index.
+        self._numbers = [-1]
+        self._calls = self._open.copy()
+
+    def maker_of(self, node: Node) -> ModuleCall:
+        return self._calls[bisect_right(self._numbers, private.sequence_number(node)) - 1]
+
+    @contextmanager
+    def followed(self) -> Iterator[None]:
+        # Global hooks, so that the model is not touched.
+        with (
+            register_module_forward_pre_hook(self._enter),
+            register_module_forward_hook(self._leave, always_call=True),
+        ):
+            yield
+
+    def _enter(self, module: nn.Module, _: Any) -> None:
+        if self._is_ours(module):
+            path, name = self._paths[id(module)], type(module).__name__
+            self._open.append(ModuleCall(path, name, private.has_children(module)))
+            self._note()
+
+    def _leave(self, module: nn.Module, *_: Any) -> None:
+        if self._is_ours(module) and len(self._open) > 1:
+            self._open.pop()
+            self._note()
+
+    def _is_ours(self, module: nn.Module) -> bool:
+        return id(module) in self._paths and threading.get_ident() == self._thread
+
+    def _note(self) -> None:
+        self._numbers.append(private.next_sequence_number())
+        self._calls.append(self._open[-1])

@@ -1,0 +1,76 @@
+"""Every private name of torch that curvature rests on. Check these on a new torch release."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import GradientEdge
+
+# A backward node. Its "inputs" are the gradients of what its forward op put out.
+Node = Any
+
+CUSTOM = "a custom autograd.Function"
+LEAF = "AccumulateGrad"
+
+weight_norm = torch._weight_norm
+next_sequence_number = torch._C._autograd._get_sequence_nr
+
+
+def sequence_number(node: Node) -> int:
+    return int(node._sequence_nr())
+
+
+def kind_of(node: Node) -> str:
+    """`Addmm` for AddmmBackward0. A custom function is never taken for the op of its name."""
+    return _kind(node.__class__)
+
+
+@cache
+def _kind(node_type: type) -> str:
+    if issubclass(node_type, BackwardCFunction):
+        return CUSTOM
+    return node_type.__name__.rstrip("0123456789").removesuffix("Backward")
+
+
+def saved(node: Node, name: str) -> Any:
+    """An argument or a result of the forward op, by its name in the op's schema."""
+    return getattr(node, f"_saved_{name}")
+
+
+def shape_of(edge: GradientEdge) -> torch.Size:
+    return torch.Size(edge.node._input_metadata[edge.output_nr].shape)
+
+
+def dtype_of(edge: GradientEdge) -> torch.dtype:
+    return edge.node._input_metadata[edge.output_nr].dtype  # type: ignore[no-any-return]
+
+
+def output_count(node: Node) -> int:
+    return len(node._input_metadata)
+
+
+def partials(node: Node, gradients: list[Tensor | None]) -> list[Tensor | None]:
+    """Run one node, and none behind it. There is a result for each of its `next_functions`."""
+    if not isinstance(node, BackwardCFunction):
+        results = node(*gradients)
+        return list(results) if isinstance(results, tuple) else [results]
+    any_node: Node = node
+    results = any_node.apply(*gradients)
+    results = results if isinstance(results, tuple) else (results,)
+    # `backward` answers for every argument, but only tensors have an edge.
+    needed = (r for r, needs in zip(results, any_node.needs_input_grad, strict=False) if needs)
+    return [None if behind is None else next(needed) for behind, _ in any_node.next_functions]
+
+
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._backward_hooks)
+
+
+def buffers_of(module: torch.nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
+def has_children(module: torch.nn.Module) -> bool:
+    return bool(module._modules)

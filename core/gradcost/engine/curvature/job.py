@@ -1,0 +1,128 @@
+"""The `hbp` strategy of a job."""
+
+import gc
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from gradcost.engine.curvature.backprop import Passes, backpropagate, evaluate_for
+from gradcost.engine.curvature.blocks.mapping import Blocks
+from gradcost.engine.curvature.check import check_blocks
+from gradcost.engine.curvature.newton import take_step
+from gradcost.engine.exhaustion import unless_out_of_memory
+from gradcost.engine.measure import Measurement
+from gradcost.engine.models import Workload, build_workload
+from gradcost.engine.recorder import claim_gradients, scope, span_for_module
+from gradcost.engine.step import Step
+from gradcost.engine.strategy import Bench, Verdict
+from gradcost.profile import BlockSummary, Check, HbpSummary
+from gradcost.spec import Spec
+from gradcost.spec.strategies import Hbp
+
+_ONE_PRODUCT = (
+    "Exact blocks do their work when they are used. The step builds them, and multiplies the first "
+    "one by its gradient. Each further product costs about as much as that one, or less."
+)
+_NO_ROOM = Check(passed=None, max_error=None, note="The check does not fit in the job's memory.")
+
+
+class HbpStep(Step):
+    def __init__(self, workload: Workload, spec: Spec, device: torch.device) -> None:
+        super().__init__(workload, spec, device)
+        assert isinstance(spec.strategy, Hbp)
+        self._strategy = spec.strategy
+        self.losses: list[float] = []
+
+    def __call__(self, before_update: Callable[[], None] | None = None) -> None:
+        if not self._strategy.newton:
+            super().__call__(before_update)
+            return
+        passes = self.passes(is_for_step=True)
+        self._show_gradients(passes)
+        if before_update is not None:
+            before_update()
+        # As in `NewtonCG`, each is freed when its direction is found.
+        self.workload.model.zero_grad()
+        take_step(self.workload.model, passes, self._strategy)
+        self.losses.append(float(passes.loss))
+
+    def passes(self, is_for_step: bool = False) -> Passes:
+        with self._autocast():
+            evaluation = evaluate_for(self.workload, self._strategy)
+        return backpropagate(evaluation, self._strategy, True, is_for_step)
+
+    def _differentiate(self, _: object) -> None:
+        passes = self.passes()
+        self._show_gradients(passes)
+        if self._strategy.exact:
+            name = next(name for name in passes.blocks if name in passes.gradients)
+            with span_for_module("exact product", name.rpartition(".")[0], "curvature"):
+                passes.blocks[name].multiply(passes.gradients[name])
+
+    def _show_gradients(self, passes: Passes) -> None:
+        """Put them where the optimizer, the recorder and `--tensors` look."""
+        with scope("backward", phase="backward"):
+            for name, parameter in self.workload.model.named_parameters():
+                if name in passes.gradients:
+                    parameter.grad = _laid_out_like(parameter, passes.gradients[name])
+        claim_gradients()
+
+
+def run_hbp(bench: Bench) -> tuple[Measurement, Verdict]:
+    strategy = bench.request.spec.strategy
+    assert isinstance(strategy, Hbp)
+    # First, so that a model which is refused is refused at once.
+    bench.progress("running a first Hessian pass")
+    blocks, blocks_bytes = _summarised(_built(bench, bench.request.spec).passes().blocks)
+    bench.progress("checking the blocks against autograd")
+    check = unless_out_of_memory(lambda: _check(bench, strategy)) or _NO_ROOM
+    plain_seconds, plain_peak_bytes = _plain(bench)
+    gc.collect()
+    measured = bench.measure(HbpStep)
+    assert isinstance(measured.step, HbpStep)
+    summary = HbpSummary(
+        blocks=blocks,
+        blocks_bytes=blocks_bytes,
+        plain_step_seconds=plain_seconds,
+        plain_step_peak_bytes=plain_peak_bytes,
+        time_multiple=measured.time.step_seconds / plain_seconds,
+        peak_multiple=measured.memory.step_peak_bytes / plain_peak_bytes,
+        losses=measured.step.losses if strategy.newton else None,
+    )
+    notes = [_ONE_PRODUCT] if strategy.exact and not strategy.newton else []
+    return measured, Verdict(check=check, strategy=summary.model_dump(), notes=notes)
+
+
+def _built(bench: Bench, spec: Spec) -> HbpStep:
+    return HbpStep(build_workload(bench.request), spec, bench.device.torch)
+
+
+def _summarised(blocks: Blocks) -> tuple[list[BlockSummary], int]:
+    return blocks.summaries(), blocks.bytes
+
+
+def _check(bench: Bench, strategy: Hbp) -> Check:
+    spec = bench.request.spec
+    # Sixteen bits round too coarsely to tell a right block from a wrong one.
+    precision = "fp64" if spec.precision == "fp64" else "fp32"
+    workload = _built(bench, spec.model_copy(update={"precision": precision})).workload
+    return check_blocks(workload, strategy, bench.device.torch)
+
+
+def _plain(bench: Bench) -> tuple[float, int]:
+    gc.collect()
+    request = bench.request.model_copy(update={"tensors_file": None})
+    plain = replace(
+        bench, request=request, progress=lambda text: bench.progress(f"plain step: {text}")
+    )
+    measured = plain.measure(Step)
+    return measured.time.step_seconds, measured.memory.step_peak_bytes
+
+
+def _laid_out_like(parameter: Tensor, gradient: Tensor) -> Tensor:
+    """As `backward` leaves it, and as fused optimizers need it."""
+    if gradient.is_sparse or gradient.stride() == parameter.stride():
+        return gradient
+    return torch.empty_like(parameter).copy_(gradient)

@@ -1,0 +1,129 @@
+"""The loss as a function of the model's outputs: where they are, and its Hessian in them."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from gradcost.engine.curvature.graph import private, probes
+from gradcost.engine.curvature.graph.network import Edge, edge_of, operands_of, pull
+from gradcost.engine.curvature.graph.private import kind_of, saved, shape_of
+from gradcost.errors import CurvatureError
+
+# A matrix, or a function of the output and the target that gives one.
+OutputHessian = Tensor | Callable[[Any, Any], Tensor]
+
+_MEAN = 1
+
+
+class LossHessian(Protocol):
+    def multiply(self, tangents: list[Tensor]) -> list[Tensor]:
+        """Q u, with one tensor for each output."""
+
+    def summed(self, samples: int, dtype: torch.dtype) -> Tensor:
+        """Σ_n Q_n over a single output, as a new tensor."""
+
+
+class AutogradHessian:
+    """Of any loss. The sums for cross-entropy and squared error have closed forms."""
+
+    def __init__(self, loss: Tensor, outputs: list[Edge]) -> None:
+        self._loss, self._outputs = loss, outputs
+
+    def multiply(self, tangents: list[Tensor]) -> list[Tensor]:
+        curved = {i: s for i, s in enumerate(self._slopes) if s is not None and s.requires_grad}
+        if not curved:
+            return [torch.zeros_like(tangent) for tangent in tangents]
+        found = pull(list(curved.values()), self._outputs, [tangents[i] for i in curved])
+        return [
+            torch.zeros_like(t) if f is None else f for f, t in zip(found, tangents, strict=True)
+        ]
+
+    def summed(self, samples: int, dtype: torch.dtype) -> Tensor:
+        (output,), last = self._outputs, edge_of(self._loss).node
+        shape, kind = shape_of(output), kind_of(last)
+        first, *others = operands_of(last) or [None]
+        if kind == "MseLoss" and first == output and not any(others):
+            scale = 1 / shape.numel() if saved(last, "reduction") == _MEAN else 1
+            identity = torch.eye(shape.numel() // samples, dtype=dtype, device=self._loss.device)
+            return identity.mul_(2 * scale * samples)
+        if kind == "NllLoss" and first and _is_log_softmax_of(first.node, output, samples):
+            (slopes, *_) = private.partials(last, [torch.ones_like(self._loss)])
+            assert slopes is not None
+            probabilities = saved(first.node, "result").to(dtype).exp()
+            return _cross_entropy(probabilities, -slopes.to(dtype).sum(1, keepdim=True))
+        return self._summed_by_columns(samples, dtype)
+
+    @cached_property
+    def _slopes(self) -> tuple[Tensor | None, ...]:
+        return pull([self._loss], self._outputs, [torch.ones_like(self._loss)], True)
+
+    def _summed_by_columns(self, samples: int, dtype: torch.dtype) -> Tensor:
+        vector = probes.noise(self._outputs[0], self._loss.device)
+
+        def times(tangent: Tensor) -> Tensor:
+            return self.multiply([tangent.reshape(vector.shape)])[0].reshape(samples, -1)
+
+        if not probes.keeps_apart(times, vector, samples):
+            raise CurvatureError(
+                "The loss is no sum over the samples, so it has no Hessian for each of them. "
+                "Use exact blocks, or supply an output_hessian."
+            )
+        size = vector.numel() // samples
+        matrix = vector.new_empty(size, size, dtype=dtype)
+        for index in range(size):
+            unit = vector.new_zeros(samples, size)
+            unit[:, index] = 1
+            matrix[index] = times(unit).sum(0, dtype=dtype)
+        return matrix
+
+
+class SuppliedHessian:
+    """The user's: a matrix for each sample, or their sum, of which each has an even share."""
+
+    def __init__(self, matrix: object, outputs: list[Edge], samples: int) -> None:
+        if len(outputs) != 1:
+            raise CurvatureError(
+                f"output_hessian is for a model with one output, but this has {len(outputs)}."
+            )
+        size = shape_of(outputs[0]).numel() // samples
+        shapes = [(size, size), (samples, size, size)]
+        if not isinstance(matrix, Tensor) or matrix.shape not in shapes:
+            found = tuple(matrix.shape) if isinstance(matrix, Tensor) else type(matrix).__name__
+            raise CurvatureError(
+                f"output_hessian should have the shape {shapes[0]}, summed over the samples, or "
+                f"{shapes[1]}, one for each, but is {found}."
+            )
+        self._matrix, self._samples = matrix.detach(), samples
+        if (self._matrix - self._matrix.mT).abs().max() > 1e-3 * self._matrix.abs().max():
+            raise CurvatureError("output_hessian is not symmetric. Pass (H + H.mT) / 2.")
+
+    def multiply(self, tangents: list[Tensor]) -> list[Tensor]:
+        (tangent,) = tangents
+        product = tangent.reshape(self._samples, 1, -1) @ self._matrix.to(tangent)
+        shares = 1 if self._matrix.dim() == 3 else self._samples
+        return [product.div_(shares).reshape(tangent.shape)]
+
+    def summed(self, samples: int, dtype: torch.dtype) -> Tensor:
+        matrix = self._matrix.to(dtype, copy=True)
+        return matrix.sum(0) if matrix.dim() == 3 else matrix
+
+
+def _is_log_softmax_of(node: private.Node, output: Edge, samples: int) -> bool:
+    shape = shape_of(output)
+    is_over_output = kind_of(node) == "LogSoftmax" and operands_of(node) == [output]
+    # A negative axis comes back as an unsigned number, which has the same parity.
+    return (
+        is_over_output and len(shape) == 2 and shape[0] == samples and saved(node, "dim") % 2 == 1
+    )
+
+
+def _cross_entropy(probabilities: Tensor, weights: Tensor) -> Tensor:
+    """Σ_n s_n (diag p_n - p_n p_nᵀ)"""
+    matrix = (probabilities * -weights).T @ probabilities
+    # Each row sums to zero. p - p² would cancel to noise, of either sign, for a confident sample.
+    diagonal = matrix.diagonal().zero_()
+    diagonal.copy_(-matrix.sum(1))
+    return matrix

@@ -1,0 +1,102 @@
+"""Train with a damped Newton step for each block."""
+
+from math import isfinite
+from typing import Any
+
+from torch import Tensor, nn
+
+from gradcost.engine.curvature.backprop import (
+    LossFunction,
+    Passes,
+    backpropagate,
+    evaluate_for,
+    workload_of,
+)
+from gradcost.engine.curvature.blocks.solvers import Limits
+from gradcost.engine.curvature.forward import plain_arithmetic
+from gradcost.engine.curvature.loss import OutputHessian
+from gradcost.engine.recorder import scope, span_for_module
+from gradcost.errors import CurvatureError
+from gradcost.spec.root import parse_section
+from gradcost.spec.strategies import Curvature, NewtonStep
+
+_DEFAULTS = NewtonStep()
+
+
+class NewtonCG:
+    """For each block B with gradient g, solve [alpha I + (1 - alpha) B] d = -g, and add lr · d.
+
+        newton = gradcost.NewtonCG(model, loss_fn, lr=0.1, alpha=0.02, mode="abs")
+        for x, y in batches:
+            loss = newton.step(x, y)
+
+    The other keywords are those of `hbp`. `lr` and `alpha` may be set between steps.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss_fn: LossFunction | None,
+        lr: float = _DEFAULTS.lr,
+        alpha: float = _DEFAULTS.alpha,
+        *,
+        cg_tolerance: float = _DEFAULTS.cg_tolerance,
+        cg_iterations: int = _DEFAULTS.cg_iterations,
+        output_hessian: OutputHessian | None = None,
+        **curvature: Any,
+    ) -> None:
+        self.model, self.loss_fn = model, loss_fn
+        self.lr, self.alpha = lr, alpha
+        self.cg_tolerance, self.cg_iterations = cg_tolerance, cg_iterations
+        self._output_hessian = output_hessian
+        self._curvature = parse_section(Curvature, curvature)
+        self._settings()
+
+    def step(self, x: Any, y: Any = None) -> Tensor:
+        """Update the parameters, and return the loss from before. No `.grad` is read or written."""
+        settings = self._settings()
+        workload = workload_of(self.model, self.loss_fn, x, y)
+        passes = backpropagate(
+            evaluate_for(workload, self._curvature, self._output_hessian),
+            self._curvature,
+            with_gradients=True,
+            is_for_step=True,
+        )
+        take_step(self.model, passes, settings)
+        return passes.loss
+
+    def _settings(self) -> NewtonStep:
+        fields = {name: getattr(self, name) for name in NewtonStep.model_fields}
+        return parse_section(NewtonStep, fields)
+
+
+def take_step(model: nn.Module, passes: Passes, settings: NewtonStep) -> None:
+    """All blocks are solved first: some read the weights, and a failure must change none."""
+    if not isfinite(loss := float(passes.loss)):
+        raise CurvatureError(
+            f"The loss is {loss}, so no Newton step was taken. Check the batch. If earlier steps "
+            "diverged, use a lower lr or a higher alpha."
+        )
+    with scope("newton", phase="optimizer"), plain_arithmetic(passes.loss.device):
+        # Each gradient makes way for its direction.
+        directions = {name: _direction(name, passes, settings) for name in list(passes.gradients)}
+        scale = 1 / (1 - settings.alpha) if settings.alpha < 1 else 1
+        for name, parameter in model.named_parameters():
+            if name in directions:
+                with span_for_module("update", name.rpartition(".")[0], "optimizer"):
+                    parameter.sub_(directions.pop(name), alpha=settings.lr * scale)
+
+
+def _direction(name: str, passes: Passes, settings: NewtonStep) -> Tensor:
+    block, alpha = passes.blocks[name], settings.alpha
+    with span_for_module(f"solve {block.form}", name.rpartition(".")[0], "optimizer"):
+        direction = passes.gradients.pop(name).to_dense().to(block.subject.dtype)
+        if alpha < 1 and direction.numel():
+            limits = Limits(settings.cg_tolerance, settings.cg_iterations)
+            direction = block.descent(direction, alpha / (1 - alpha), limits)
+        if not isfinite(float(direction.sum())):
+            raise CurvatureError(
+                f"The Newton step for {name} is not finite, so no parameter was changed. Check "
+                "its gradient, or use a higher alpha."
+            )
+        return direction

@@ -1,0 +1,204 @@
+"""Linear and convolution layers. Their input Jacobian is the same for all samples."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from functools import partial
+from math import sqrt
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradcost.engine.curvature.blocks.base import Block, Subject
+from gradcost.engine.curvature.blocks.dense import Dense
+from gradcost.engine.curvature.blocks.kronecker import Factors, Kronecker
+from gradcost.engine.curvature.blocks.operator import Operator
+from gradcost.engine.curvature.graph.network import Edge, Network
+from gradcost.engine.curvature.graph.private import Node, kind_of, saved, shape_of
+from gradcost.engine.curvature.recursion.layer import Layer, Setting, both_sides, rows_in_a_tile
+
+_GEOMETRY = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
+
+
+class Operand(NamedTuple):
+    """A parameter that an op reads as it is, and that no other op reads."""
+
+    name: str
+    is_transposed: bool
+
+
+class _Affine(Layer):
+    def __init__(
+        self,
+        setting: Setting,
+        output: Edge,
+        input: Edge | None,
+        weight: Operand | None,
+        bias: Operand | None,
+    ) -> None:
+        super().__init__(setting, output, input)
+        self._weight, self._bias = weight, bias
+        self._averages = setting.curvature.average_parameter_jacobian
+
+    def blocks(self, matrix: Tensor) -> Iterator[Block]:
+        if self._weight:
+            subject = self.setting.subject(self._weight.name)
+            yield self._weight_block(subject, matrix.to(subject.dtype))
+        if self._bias:
+            subject = self.setting.subject(self._bias.name)
+            yield Dense(subject, self._over_positions(matrix, subject.shape[0]).to(subject.dtype))
+
+    def kept_entries(self) -> int:
+        return self.outputs**2 if self._weight or self._bias else 0
+
+    def _samples_of(self, inputs: Tensor, dtype: torch.dtype) -> Tensor:
+        """A copy, scaled so that the block is a plain sum over its first axis."""
+        inputs, samples = inputs.to(dtype), self.setting.samples
+        return inputs.mean(0, keepdim=True) if self._averages else inputs / sqrt(samples)
+
+    @abstractmethod
+    def _weight_block(self, subject: Subject, matrix: Tensor) -> Block: ...
+
+    @abstractmethod
+    def _over_positions(self, matrix: Tensor, channels: int) -> Tensor: ...
+
+
+class Linear(_Affine):
+    """A sample may have several rows, as the positions of a sequence are."""
+
+    @property
+    def needs_gradient(self) -> bool:  # type: ignore[override]
+        """For a Newton step within the span of the inputs."""
+        if self._weight is None or self._averages or not self.setting.is_for_step:
+            return False
+        rows, width = self._saved_inputs().shape
+        return rows == self.setting.samples and 1 < rows <= width
+
+    def pull(self, matrix: Tensor) -> Tensor:
+        weight = saved(self.output.node, "mat2").T.to(matrix.dtype)
+
+        def times(rows: Tensor) -> Tensor:
+            product: Tensor = rows.reshape(-1, len(weight)) @ weight
+            return product.view(len(rows), -1)
+
+        if len(weight) == self.outputs:
+            return _symmetric_product(matrix @ weight, weight)
+        return both_sides(matrix, times, self.inputs, rows_in_a_tile(self.inputs, self.outputs))
+
+    def _saved_inputs(self) -> Tensor:
+        node = self.output.node
+        return saved(node, "mat1" if kind_of(node) == "Addmm" else "self")  # type: ignore[no-any-return]
+
+    def _weight_block(self, subject: Subject, matrix: Tensor) -> Block:
+        assert self._weight
+        samples, inputs = self.setting.samples, self._saved_inputs()
+        # The op takes [in, out], so a weight that reaches it untransposed has that shape.
+        is_transposed = not self._weight.is_transposed
+        inputs = self._samples_of(inputs.reshape(samples, -1, inputs.shape[1]), subject.dtype)
+        if inputs.shape[1] > 1:
+            times = partial(_times_over_rows, matrix, inputs, is_transposed)
+            return Operator(subject, times, lambda: (matrix, inputs))
+        root = inputs[:, 0]
+        is_root = len(root) <= root.shape[1]
+        factors = Factors(
+            outer=matrix,
+            inner=root if is_root else root.T @ root,
+            is_root=is_root,
+            is_transposed=is_transposed,
+            coefficients=self.gradient.to(root) * sqrt(samples) if self.needs_gradient else None,
+        )
+        return Kronecker(subject, factors)
+
+    def _over_positions(self, matrix: Tensor, channels: int) -> Tensor:
+        positions = self.outputs // channels
+        if positions == 1:
+            return matrix
+        return matrix.view(positions, channels, positions, channels).sum((0, 2))
+
+
+class Convolution(_Affine):
+    def pull(self, matrix: Tensor) -> Tensor:
+        assert self.input
+        weight, geometry = saved(self.output.node, "weight").to(matrix.dtype), self._geometry()
+        before, after = shape_of(self.input)[1:], shape_of(self.output)[1:]
+
+        def times(rows: Tensor) -> Tensor:
+            # Only the shape of the input is read.
+            inputs = rows.new_empty(()).expand(len(rows), *before)
+            pulled = _convolution_backward(rows.reshape(-1, *after), inputs, weight, geometry, 0)
+            return pulled.reshape(len(rows), -1)
+
+        # Some kernels unfold their input, which takes room for each entry of the filter.
+        rows = rows_in_a_tile(self.inputs * weight.shape[2:].numel(), self.outputs)
+        return both_sides(matrix, times, self.inputs, rows)
+
+    def _geometry(self) -> list[Any]:
+        return [saved(self.output.node, name) for name in _GEOMETRY]
+
+    def _weight_block(self, subject: Subject, matrix: Tensor) -> Block:
+        inputs = self._samples_of(saved(self.output.node, "input"), subject.dtype)
+        times = partial(_times_over_patches, matrix, inputs, self._geometry())
+        return Operator(subject, times, lambda: (matrix, inputs))
+
+    def _over_positions(self, matrix: Tensor, channels: int) -> Tensor:
+        positions = self.outputs // channels
+        return matrix.view(channels, positions, channels, positions).sum((1, 3))
+
+
+def affine_at(setting: Setting, output: Edge) -> Layer | None:
+    network, node = setting.network, output.node
+    kind, operands, rows = kind_of(node), network.operands[node], shape_of(output)[:1]
+    layer: type[_Affine] = Linear
+    if kind == "Convolution" and rows == (setting.samples,):
+        layer, (data, weight, bias) = Convolution, operands
+    elif kind == "Mm":
+        (data, weight), bias = operands, None
+    elif kind == "Addmm" and saved(node, "alpha") == saved(node, "beta") == 1:
+        bias, data, weight = operands
+    else:
+        return None
+    if rows[0] % setting.samples or (bias and shape_of(bias) != shape_of(output)[1:2]):
+        return None
+    found = [edge and _operand(network, edge.node) for edge in (weight, bias)]
+    if (weight and not found[0]) or (bias and not found[1]):
+        return None
+    return layer(setting, output, data, found[0] or None, found[1] or None)
+
+
+def _operand(network: Network, node: Node) -> Operand | None:
+    is_transposed = False
+    while network.uses[node] == 1:
+        if node in network.leaves:
+            return Operand(network.leaves[node], is_transposed)
+        kind = kind_of(node)
+        if kind not in ("T", "ToCopy") or (kind == "T" and len(shape_of(Edge(node, 0))) != 2):
+            break
+        is_transposed ^= kind == "T"
+        node = network.edges_behind(node)[0].node
+    return None
+
+
+def _symmetric_product(left: Tensor, right: Tensor) -> Tensor:
+    return left.T @ right
+
+
+def _times_over_rows(matrix: Tensor, inputs: Tensor, is_transposed: bool, v: Tensor) -> Tensor:
+    tangent = inputs @ (v if is_transposed else v.T)
+    cotangent = (tangent.flatten(1) @ matrix).view(-1, tangent.shape[2])
+    product = cotangent.T @ inputs.flatten(0, 1)
+    return product.T if is_transposed else product
+
+
+def _times_over_patches(matrix: Tensor, inputs: Tensor, geometry: list[Any], v: Tensor) -> Tensor:
+    tangent = torch.convolution(inputs, v, None, *geometry)
+    cotangent = (tangent.flatten(1) @ matrix).view(tangent.shape)
+    return _convolution_backward(cotangent, inputs, v, geometry, 1)
+
+
+def _convolution_backward(
+    cotangent: Tensor, inputs: Tensor, weight: Tensor, geometry: list[Any], wanted: int
+) -> Tensor:
+    """The gradient of the input (0) or of the weight (1)."""
+    mask = [index == wanted for index in range(3)]
+    found = torch.ops.aten.convolution_backward(cotangent, inputs, weight, None, *geometry, mask)
+    return found[wanted]  # type: ignore[no-any-return]

@@ -1,0 +1,69 @@
+"""Pass H from the loss to the first trainable layer (Dangel, Harmeling and Hennig, 2020)."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from gradcost.engine.curvature.blocks.base import Block
+from gradcost.engine.curvature.evaluation import Evaluation
+from gradcost.engine.curvature.graph.network import Edge
+from gradcost.engine.curvature.recursion.chain import layers_of
+from gradcost.engine.curvature.recursion.layer import Layer, Setting
+from gradcost.engine.curvature.room import matrix_words, require_room
+from gradcost.engine.recorder import scope, span_for_module
+from gradcost.spec.strategies import Curvature
+
+_WAY_OUT = (
+    "Use exact blocks, which need no matrix, or freeze this layer and those before it, or give "
+    "the model smaller inputs."
+)
+
+
+class Recursion:
+    def __init__(self, evaluation: Evaluation, curvature: Curvature, is_for_step: bool) -> None:
+        network = evaluation.network
+        self._evaluation = evaluation
+        self._setting = Setting(network, evaluation.samples, curvature, is_for_step)
+        self._layers = list(layers_of(self._setting))
+        is_double = any(p.dtype == torch.float64 for p in network.parameters.values())
+        self._dtype = torch.float64 if is_double else torch.float32
+        self._require_room()
+
+    def edges(self) -> list[Edge]:
+        """Where it needs the gradient of the loss."""
+        return [layer.output for layer in self._layers if layer.needs_gradient]
+
+    def blocks(self, gradients: dict[Edge, Tensor]) -> Iterator[Block]:
+        """Runs once. It lets go of each layer and each gradient when it is past them."""
+        evaluation = self._evaluation
+        assert evaluation.hessian
+        with scope("loss Hessian"):
+            matrix = evaluation.hessian.summed(evaluation.samples, self._dtype)
+        matrix = matrix.to(evaluation.network.device).contiguous()
+        while self._layers:
+            layer = self._layers.pop(0)
+            if layer.needs_gradient:
+                layer.take(gradients.pop(layer.output))
+            with span_for_module(f"hbp {layer.call.class_name}", layer.call.path, "curvature"):
+                found = list(layer.blocks(matrix))
+                if layer.input is not None:
+                    matrix = layer.pull(matrix)
+            yield from found
+
+    def _require_room(self) -> None:
+        kept = 0
+        needs: list[tuple[int, Layer]] = []
+        for layer in self._layers:
+            needs.append((kept + layer.outputs**2 + layer.working_entries(), layer))
+            kept += layer.kept_entries()
+        most = max((entries for entries, _ in needs), default=0)
+        if most:
+            # The layer that puts out the largest matrix is the one to change.
+            layer = max(reversed(self._layers), key=lambda layer: layer.outputs)
+            what = (
+                f"{layer.call} puts out {layer.outputs:,} numbers a sample, so the averaged "
+                f"recursion needs {matrix_words(layer.outputs, self._dtype)} there."
+            )
+            device = self._setting.network.device
+            require_room(most * self._dtype.itemsize, device, what, _WAY_OUT)
