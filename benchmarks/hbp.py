@@ -53,12 +53,17 @@ def recursion():
         return lambda: backpropagate(evaluate_for(work, curvature), curvature, True)
 
     steps = {
-        "Both flags true, gradient and recursion": with_gradient(),
-        "The same with the Newton step": newton_step(0),
+        "Both flags true, `gradcost.hbp`": partial(
+            gradcost.hbp, work.model, work.loss, work.inputs, work.target, mode="abs"
+        ),
+        "The same with the gradient, as in a job": with_gradient(),
+        "Both flags true, with the Newton step": newton_step(0),
         f"The same after {TRAINING_STEPS} steps of training": newton_step(TRAINING_STEPS),
-        "Both flags false, gradient and recursion": with_gradient(**NEITHER),
+        "Both flags false, with the gradient": with_gradient(**NEITHER),
         "Both flags false, with the Newton step": newton_step(0, **NEITHER),
-        f"Both flags false, after {TRAINING_STEPS} steps": newton_step(TRAINING_STEPS, **NEITHER),
+        f"Both flags false, after {TRAINING_STEPS} steps of training": newton_step(
+            TRAINING_STEPS, **NEITHER
+        ),
     }
     for step in (plain, *steps.values()):
         step()

@@ -10,8 +10,9 @@ from gradcost.engine.curvature.blocks.base import Block, Subject
 from gradcost.engine.curvature.blocks.cut import Cut
 from gradcost.engine.curvature.blocks.mapping import Blocks
 from gradcost.engine.curvature.blocks.operator import Zero
+from gradcost.engine.curvature.blocks.span import Span
 from gradcost.engine.curvature.evaluation import Evaluation, evaluate
-from gradcost.engine.curvature.exact import Exact
+from gradcost.engine.curvature.exact import exact_blocks
 from gradcost.engine.curvature.forward import buffers_spared, plain_arithmetic
 from gradcost.engine.curvature.graph.network import Edge
 from gradcost.engine.curvature.graph.region import explained
@@ -34,6 +35,8 @@ class Passes:
     # Of the parameters that the loss depends on, if they were asked for.
     gradients: dict[str, Tensor]
     blocks: Blocks
+    # In place of some of the gradients, if those were asked for.
+    spans: dict[str, Span]
 
 
 def hbp(
@@ -100,26 +103,32 @@ def backpropagate(
     evaluation: Evaluation,
     curvature: Curvature,
     with_gradients: bool = False,
-    is_for_step: bool = False,
+    with_spans: bool = False,
 ) -> Passes:
     network = evaluation.network
-    leaves = {name: Edge(node, 0) for node, name in network.leaves.items() if with_gradients}
     with plain_arithmetic(network.device):
         with scope("curvature", phase="curvature"):
-            method = (
-                Exact(evaluation, curvature.mode)
-                if curvature.exact
-                else Recursion(evaluation, curvature, is_for_step)
-            )
+            recursion = None if curvature.exact else Recursion(evaluation, curvature, with_spans)
         with scope("backward", phase="backward"):
-            arriving = evaluation.gradients([*leaves.values(), *method.edges()])
+            leaves = {
+                name: Edge(node, 0)
+                for node, name in network.leaves.items()
+                if with_gradients and not (recursion and name in recursion.spanned)
+            }
+            wanted = [*leaves.values(), *(recursion.edges() if recursion else ())]
+            arriving = evaluation.gradients(wanted)
             gradients = {name: arriving[leaf] for name, leaf in leaves.items()}
         with scope("curvature", phase="curvature"):
+            made = (
+                recursion.blocks(arriving)
+                if recursion
+                else exact_blocks(evaluation, curvature.mode)
+            )
             try:
-                found = {block.subject.name: block for block in method.blocks(arriving)}
+                blocks = _in_order(evaluation, {b.subject.name: b for b in made}, curvature)
             except RuntimeError as error:
                 raise explained(error) from None
-    return Passes(evaluation.loss.detach(), gradients, _in_order(evaluation, found, curvature))
+    return Passes(evaluation.loss.detach(), gradients, blocks, recursion.spans if recursion else {})
 
 
 def _in_order(evaluation: Evaluation, found: dict[str, Block], curvature: Curvature) -> Blocks:

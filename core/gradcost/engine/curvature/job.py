@@ -7,10 +7,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gradcost.engine.curvature.backprop import Passes, backpropagate, evaluate_for
-from gradcost.engine.curvature.blocks.mapping import Blocks
+from gradcost.engine.curvature.backprop import backpropagate, evaluate_for
 from gradcost.engine.curvature.check import check_blocks
-from gradcost.engine.curvature.newton import take_step
+from gradcost.engine.curvature.evaluation import Evaluation
+from gradcost.engine.curvature.newton import passes_for_step, take_step
 from gradcost.engine.exhaustion import unless_out_of_memory
 from gradcost.engine.measure import Measurement
 from gradcost.engine.models import Workload, build_workload
@@ -39,34 +39,34 @@ class HbpStep(Step):
         if not self._strategy.newton:
             super().__call__(before_update)
             return
-        passes = self.passes(is_for_step=True)
-        self._show_gradients(passes)
+        passes = passes_for_step(self.evaluation(), self._strategy, self._strategy)
+        self._show(passes.gradients)
         if before_update is not None:
+            self._show({name: span.gradient() for name, span in passes.spans.items()})
             before_update()
         # As in `NewtonCG`, each is freed when its direction is found.
         self.workload.model.zero_grad()
         take_step(self.workload.model, passes, self._strategy)
         self.losses.append(float(passes.loss))
 
-    def passes(self, is_for_step: bool = False) -> Passes:
+    def evaluation(self) -> Evaluation:
         with self._autocast():
-            evaluation = evaluate_for(self.workload, self._strategy)
-        return backpropagate(evaluation, self._strategy, True, is_for_step)
+            return evaluate_for(self.workload, self._strategy)
 
     def _differentiate(self, _: object) -> None:
-        passes = self.passes()
-        self._show_gradients(passes)
+        passes = backpropagate(self.evaluation(), self._strategy, with_gradients=True)
+        self._show(passes.gradients)
         if self._strategy.exact:
             name = next(name for name in passes.blocks if name in passes.gradients)
             with span_for_module("exact product", name.rpartition(".")[0], "curvature"):
                 passes.blocks[name].multiply(passes.gradients[name])
 
-    def _show_gradients(self, passes: Passes) -> None:
+    def _show(self, gradients: dict[str, Tensor]) -> None:
         """Put them where the optimizer, the recorder and `--tensors` look."""
         with scope("backward", phase="backward"):
             for name, parameter in self.workload.model.named_parameters():
-                if name in passes.gradients:
-                    parameter.grad = _laid_out_like(parameter, passes.gradients[name])
+                if name in gradients:
+                    parameter.grad = _laid_out_like(parameter, gradients[name])
         claim_gradients()
 
 
@@ -75,7 +75,7 @@ def run_hbp(bench: Bench) -> tuple[Measurement, Verdict]:
     assert isinstance(strategy, Hbp)
     # First, so that a model which is refused is refused at once.
     bench.progress("running a first Hessian pass")
-    blocks, blocks_bytes = _summarised(_built(bench, bench.request.spec).passes().blocks)
+    blocks, blocks_bytes = _summarised(bench, strategy)
     bench.progress("checking the blocks against autograd")
     check = unless_out_of_memory(lambda: _check(bench, strategy)) or _NO_ROOM
     plain_seconds, plain_peak_bytes = _plain(bench)
@@ -99,7 +99,8 @@ def _built(bench: Bench, spec: Spec) -> HbpStep:
     return HbpStep(build_workload(bench.request), spec, bench.device.torch)
 
 
-def _summarised(blocks: Blocks) -> tuple[list[BlockSummary], int]:
+def _summarised(bench: Bench, strategy: Hbp) -> tuple[list[BlockSummary], int]:
+    blocks = backpropagate(_built(bench, bench.request.spec).evaluation(), strategy).blocks
     return blocks.summaries(), blocks.bytes
 
 
@@ -123,6 +124,6 @@ def _plain(bench: Bench) -> tuple[float, int]:
 
 def _laid_out_like(parameter: Tensor, gradient: Tensor) -> Tensor:
     """As `backward` leaves it, and as fused optimizers need it."""
-    if gradient.is_sparse or gradient.stride() == parameter.stride():
+    if gradient.stride() == parameter.stride():
         return gradient
     return torch.empty_like(parameter).copy_(gradient)

@@ -13,6 +13,8 @@ from gradcost.engine.curvature.backprop import (
     workload_of,
 )
 from gradcost.engine.curvature.blocks.solvers import Limits
+from gradcost.engine.curvature.blocks.span import Product
+from gradcost.engine.curvature.evaluation import Evaluation
 from gradcost.engine.curvature.forward import plain_arithmetic
 from gradcost.engine.curvature.loss import OutputHessian
 from gradcost.engine.recorder import scope, span_for_module
@@ -56,18 +58,19 @@ class NewtonCG:
         """Update the parameters, and return the loss from before. No `.grad` is read or written."""
         settings = self._settings()
         workload = workload_of(self.model, self.loss_fn, x, y)
-        passes = backpropagate(
-            evaluate_for(workload, self._curvature, self._output_hessian),
-            self._curvature,
-            with_gradients=True,
-            is_for_step=True,
-        )
+        evaluation = evaluate_for(workload, self._curvature, self._output_hessian)
+        passes = passes_for_step(evaluation, self._curvature, settings)
+        del evaluation
         take_step(self.model, passes, settings)
         return passes.loss
 
     def _settings(self) -> NewtonStep:
         fields = {name: getattr(self, name) for name in NewtonStep.model_fields}
         return parse_section(NewtonStep, fields)
+
+
+def passes_for_step(evaluation: Evaluation, curvature: Curvature, settings: NewtonStep) -> Passes:
+    return backpropagate(evaluation, curvature, True, with_spans=0 < settings.alpha < 1)
 
 
 def take_step(model: nn.Module, passes: Passes, settings: NewtonStep) -> None:
@@ -78,25 +81,33 @@ def take_step(model: nn.Module, passes: Passes, settings: NewtonStep) -> None:
             "diverged, use a lower lr or a higher alpha."
         )
     with scope("newton", phase="optimizer"), plain_arithmetic(passes.loss.device):
-        # Each gradient makes way for its direction.
-        directions = {name: _direction(name, passes, settings) for name in list(passes.gradients)}
-        scale = 1 / (1 - settings.alpha) if settings.alpha < 1 else 1
+        names = [*passes.spans, *passes.gradients]
+        directions = {name: _direction(name, passes, settings) for name in names}
+        rate = settings.lr / (1 - settings.alpha) if settings.alpha < 1 else settings.lr
         for name, parameter in model.named_parameters():
-            if name in directions:
+            if (direction := directions.get(name)) is not None:
                 with span_for_module("update", name.rpartition(".")[0], "optimizer"):
-                    parameter.sub_(directions.pop(name), alpha=settings.lr * scale)
+                    if isinstance(direction, Product):
+                        parameter.addmm_(*direction, alpha=-rate)
+                    else:
+                        parameter.sub_(direction, alpha=rate)
 
 
-def _direction(name: str, passes: Passes, settings: NewtonStep) -> Tensor:
+def _direction(name: str, passes: Passes, settings: NewtonStep) -> Tensor | Product:
+    """(B + damping · I)⁻¹ g. The gradient is let go of."""
     block, alpha = passes.blocks[name], settings.alpha
+    limits = Limits(settings.cg_tolerance, settings.cg_iterations)
+    direction: Tensor | Product
     with span_for_module(f"solve {block.form}", name.rpartition(".")[0], "optimizer"):
-        direction = passes.gradients.pop(name).to_dense().to(block.subject.dtype)
-        if alpha < 1 and direction.numel():
-            limits = Limits(settings.cg_tolerance, settings.cg_iterations)
-            direction = block.descent(direction, alpha / (1 - alpha), limits)
-        if not isfinite(float(direction.sum())):
+        if name in passes.spans:
+            direction = passes.spans.pop(name).descent(block.groups, alpha / (1 - alpha), limits)
+        else:
+            direction = passes.gradients.pop(name).to_dense().to(block.subject.dtype)
+            if alpha < 1 and direction.numel():
+                direction = block.descent(direction, alpha / (1 - alpha), limits)
+        if not isfinite((direction.left if isinstance(direction, Product) else direction).sum()):
             raise CurvatureError(
                 f"The Newton step for {name} is not finite, so no parameter was changed. Check "
                 "its gradient, or use a higher alpha."
             )
-        return direction
+    return direction

@@ -101,6 +101,8 @@ class Workload:
 
 
 def tensors_in(nest: object) -> list[Tensor]:
+    if isinstance(nest, Tensor):
+        return [nest]
     tensors = []
     for leaf in tree_leaves(nest):
         if isinstance(leaf, Tensor):

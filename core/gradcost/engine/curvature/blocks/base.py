@@ -45,10 +45,15 @@ class Block(ABC):
     """
 
     form: Form
-    sub_blocks = 1
 
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
+        # The rows of the parameter that each sub-block has.
+        self.groups = [slice(None)]
+
+    @property
+    def sub_blocks(self) -> int:
+        return len(self.groups)
 
     @property
     def size(self) -> int:

@@ -17,15 +17,15 @@ class Cut(Block):
         length = whole.subject.shape[0]
         step = -(-length // count)
         self._whole = whole
-        self._groups = [slice(at, min(at + step, length)) for at in range(0, length, step)]
-        self.form, self.sub_blocks = whole.form, len(self._groups)
+        self.groups = [slice(at, min(at + step, length)) for at in range(0, length, step)]
+        self.form = whole.form
 
     def times(self, v: Tensor) -> Tensor:
-        return torch.cat([self._whole.rows(rows).times(v[rows]) for rows in self._groups])
+        return torch.cat([self._whole.rows(rows).times(v[rows]) for rows in self.groups])
 
     def inverse_times(self, g: Tensor, damping: float) -> Tensor | None:
         solution = torch.zeros_like(g)
-        for rows in (rows for rows in self._groups if g[rows].any()):
+        for rows in (rows for rows in self.groups if g[rows].any()):
             if (part := self._whole.rows(rows).inverse_times(g[rows], damping)) is None:
                 return None
             solution[rows] = part
@@ -33,14 +33,14 @@ class Cut(Block):
 
     def descent(self, g: Tensor, damping: float, limits: Limits) -> Tensor:
         solution = torch.empty_like(g)
-        for rows in self._groups:
+        for rows in self.groups:
             solution[rows] = self._whole.rows(rows).descent(g[rows], damping, limits)
         return solution
 
     def matrix(self) -> Tensor:
         matrix = self._whole.matrix()
         width = self.subject.shape[1:].numel()
-        for rows in self._groups:
+        for rows in self.groups:
             start, stop = rows.start * width, rows.stop * width
             matrix[start:stop, :start] = matrix[start:stop, stop:] = 0
         return matrix

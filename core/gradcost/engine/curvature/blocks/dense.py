@@ -21,7 +21,9 @@ class Dense(Block):
         self._matrix, self._scale = matrix, scale
 
     def times(self, v: Tensor) -> Tensor:
-        return (self._matrix @ v.reshape(-1)).mul_(self._scale).view(v.shape)
+        flat = v.flatten()
+        product = torch.addmv(flat, self._matrix, flat, beta=0, alpha=self._scale)
+        return product if v.dim() == 1 else product.view(v.shape)
 
     def inverse_times(self, g: Tensor, damping: float) -> Tensor | None:
         if (solution := self._if_positive(g, damping)) is not None:
@@ -34,7 +36,7 @@ class Dense(Block):
 
     def descent(self, g: Tensor, damping: float, limits: Limits) -> Tensor:
         """To rounding wherever the damped block is positive definite, whatever the limits."""
-        if (iterations := self.size // _ROWS_A_PRODUCT) >= 4 and damping > 0:
+        if (iterations := self.size // _ROWS_A_PRODUCT) >= 8 and damping > 0:
             # Where the damping dominates, a few products get as far as factoring does.
             to_rounding = Limits(4 * torch.finfo(g.dtype).eps, iterations)
             solution, is_final = conjugate_gradients(self.times, g, damping, to_rounding)

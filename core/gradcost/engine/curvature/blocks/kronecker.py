@@ -4,7 +4,7 @@ A is a mean of outer products of the layer's inputs. While there are no more of 
 entries, A is kept as those inputs: a root R with A = Rᵀ R.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -13,10 +13,9 @@ from torch import Tensor
 from gradcost.engine.curvature.blocks.base import Block, Subject
 from gradcost.engine.curvature.blocks.dense import Dense
 from gradcost.engine.curvature.blocks.operator import rows_by_products
-from gradcost.engine.curvature.blocks.solvers import Limits, conjugate_gradients
+from gradcost.engine.curvature.blocks.solvers import Limits, Outcome, conjugate_gradients
 from gradcost.engine.curvature.blocks.symmetric import eigen, is_regular
 
-# Up to this side, decomposing both factors is quicker than iterating.
 _SMALL_FACTOR = 64
 
 
@@ -28,8 +27,6 @@ class Factors:
     is_root: bool
     # The weight is [in, out], as in `x @ weight`.
     is_transposed: bool = False
-    # C, where the gradient is known to be Cᵀ R. A Newton step then stays in the span of R's rows.
-    coefficients: Tensor | None = None
 
 
 class Kronecker(Block):
@@ -51,15 +48,15 @@ class Kronecker(Block):
     def descent(self, g: Tensor, damping: float, limits: Limits) -> Tensor:
         factors = self._factors
         if factors.is_root and len(factors.inner) == 1 and damping > 0:
-            return self._upright(self._along_one_input(self._upright(g), damping, limits))
-        iterated = None
-        if max(len(factors.outer), len(factors.inner)) > _SMALL_FACTOR:
-            iterated, is_final = self._iterated(g, damping, limits)
-            if is_final:
-                return iterated
-        if (direct := self._by_eigenvectors(g, damping, only_positive=True)) is not None:
-            return direct
-        return self._iterated(g, damping, limits)[0] if iterated is None else iterated
+            (a,), g = factors.inner, self._upright(g)
+            length = float(a @ a)
+            change = rank_one_change(self.subject, factors.outer, g @ a, length, damping, limits)
+            return self._upright((g / damping).addr_(change, a))
+        return quickest(
+            lambda: self._by_eigenvectors(g, damping, only_positive=True),
+            lambda: conjugate_gradients(self.times, g, damping, limits),
+            max(len(factors.outer), len(factors.inner)),
+        )
 
     def matrix(self) -> Tensor:
         factors = self._factors
@@ -71,36 +68,13 @@ class Kronecker(Block):
         factors = self._factors
         if factors.is_transposed:
             return rows_by_products(self, rows)
-        coefficients = None if factors.coefficients is None else factors.coefficients[:, rows]
-        cut = replace(factors, outer=factors.outer[rows, rows], coefficients=coefficients)
-        return Kronecker(self.subject.rows(rows), cut)
+        return Kronecker(self.subject.rows(rows), replace(factors, outer=factors.outer[rows, rows]))
 
     def tensors(self) -> Iterator[Tensor]:
         yield from (self._factors.outer, self._factors.inner)
 
     def _upright(self, matrix: Tensor) -> Tensor:
         return matrix.T if self._factors.is_transposed else matrix
-
-    def _along_one_input(self, g: Tensor, damping: float, limits: Limits) -> Tensor:
-        """A = a aᵀ. Along a, this is a system of H's size. Across it, there is only the damping."""
-        (a,) = self._factors.inner
-        if (length := float(a @ a)) == 0:
-            return g / damping
-        along = (g @ a).div_(length)
-        small = Dense(self.subject._replace(shape=along.shape), self._factors.outer, length)
-        change = small.descent(along, damping, limits).sub_(along, alpha=1 / damping)
-        return torch.addr(g, change, a, beta=1 / damping)
-
-    def _iterated(self, g: Tensor, damping: float, limits: Limits) -> tuple[Tensor, bool]:
-        factors = self._factors
-        if factors.coefficients is None:
-            return conjugate_gradients(self.times, g, damping, limits)
-        # The same iterates, as coefficients of R's rows: vectors of [out, N] in place of [out, in].
-        gram = factors.inner @ factors.inner.T
-        solution, is_final = conjugate_gradients(
-            lambda c: c @ factors.outer, factors.coefficients, damping, limits, gram.matmul
-        )
-        return self._upright(solution.T @ factors.inner), is_final
 
     def _by_eigenvectors(self, g: Tensor, damping: float, only_positive: bool) -> Tensor | None:
         factors, g = self._factors, self._upright(g)
@@ -122,3 +96,25 @@ class Kronecker(Block):
             return self._upright(solved @ inner_vectors.T)
         rest = (g - inside @ inner_vectors.T).div_(damping)
         return self._upright(rest.addmm_(solved, inner_vectors.T))
+
+
+def rank_one_change(
+    subject: Subject, outer: Tensor, along: Tensor, length: float, damping: float, limits: Limits
+) -> Tensor:
+    """For A = a aᵀ the direction is Γ / damping + w aᵀ. This is w, from Γ a and |a|²."""
+    if length == 0:
+        return torch.zeros_like(along)
+    along = along / length
+    small = Dense(subject._replace(shape=along.shape), outer, length)
+    return small.descent(along, damping, limits).sub_(along, alpha=1 / damping)
+
+
+def quickest(
+    decompose: Callable[[], Tensor | None], iterate: Callable[[], Outcome], side: int
+) -> Tensor:
+    """Decomposing a large factor takes as long as many iterations, so those are tried first."""
+    outcome = iterate() if side > _SMALL_FACTOR else None
+    if outcome is not None and outcome.is_final:
+        return outcome.solution
+    direct = decompose()
+    return (outcome or iterate()).solution if direct is None else direct

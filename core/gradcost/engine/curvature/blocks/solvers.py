@@ -90,4 +90,4 @@ def minres(times: LinearMap, b: Tensor, damping: float, limits: Limits) -> Tenso
 
 
 def _dot(first: Tensor, second: Tensor) -> float:
-    return float(first.reshape(-1) @ second.reshape(-1))
+    return torch.dot(first.flatten(), second.flatten()).item()

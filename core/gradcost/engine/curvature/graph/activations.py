@@ -47,10 +47,12 @@ class Activation:
         match self._only_kind():
             case "Sigmoid":
                 z: Tensor = saved(self.output.node, "result")
-                return self.slopes().mul_(gradient).mul_(z.mul(-2).add_(1))
+                pulled: Tensor = torch.ops.aten.sigmoid_backward.default(gradient, z)
+                return pulled.addcmul_(pulled, z, value=-2)
             case "Tanh":
                 z = saved(self.output.node, "result")
-                return self.slopes().mul_(gradient).mul_(z).mul_(-2)
+                pulled = torch.ops.aten.tanh_backward.default(gradient, z)
+                return pulled.mul_(z).mul_(-2)
         for node in self.nodes:
             if kind_of(node) == private.CUSTOM:
                 probes.require_second_derivative(self.network, node, in_operands=True)

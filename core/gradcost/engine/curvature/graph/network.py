@@ -21,8 +21,8 @@ Edge = GradientEdge
 
 
 def edge_of(tensor: Tensor) -> Edge:
-    edge = torch.autograd.graph.get_gradient_edge(tensor)
-    return Edge(edge.node, edge.output_nr)
+    node = tensor.grad_fn or torch.autograd.graph.get_gradient_edge(tensor).node
+    return Edge(node, tensor.output_nr)
 
 
 def operands_of(node: Node) -> list[Edge | None]:
@@ -58,7 +58,9 @@ def in_order(roots: Iterable[Node], stops: frozenset[Edge] = frozenset()) -> lis
         elif node not in seen:
             seen.add(node)
             stack.append((node, True))
-            stack += [(e.node, False) for e in operands_of(node) if e and e not in stops]
+            for behind, index in node.next_functions:
+                if behind is not None and not (stops and Edge(behind, index) in stops):
+                    stack.append((behind, False))
     return finished[::-1]
 
 

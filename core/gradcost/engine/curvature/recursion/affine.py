@@ -13,8 +13,9 @@ from gradcost.engine.curvature.blocks.base import Block, Subject
 from gradcost.engine.curvature.blocks.dense import Dense
 from gradcost.engine.curvature.blocks.kronecker import Factors, Kronecker
 from gradcost.engine.curvature.blocks.operator import Operator
+from gradcost.engine.curvature.blocks.span import Span
 from gradcost.engine.curvature.graph.network import Edge, Network
-from gradcost.engine.curvature.graph.private import Node, kind_of, saved, shape_of
+from gradcost.engine.curvature.graph.private import Node, dtype_of, kind_of, saved, shape_of
 from gradcost.engine.curvature.recursion.layer import Layer, Setting, both_sides, rows_in_a_tile
 
 _GEOMETRY = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
@@ -66,23 +67,48 @@ class _Affine(Layer):
 class Linear(_Affine):
     """A sample may have several rows, as the positions of a sequence are."""
 
-    @property
-    def needs_gradient(self) -> bool:  # type: ignore[override]
-        """For a Newton step within the span of the inputs."""
-        if self._weight is None or self._averages or not self.setting.is_for_step:
-            return False
-        rows, width = self._saved_inputs().shape
-        return rows == self.setting.samples and 1 < rows <= width
+    def __init__(
+        self,
+        setting: Setting,
+        output: Edge,
+        input: Edge | None,
+        weight: Operand | None,
+        bias: Operand | None,
+    ) -> None:
+        super().__init__(setting, output, input, weight, bias)
+        if setting.with_spans and weight and weight.is_transposed:
+            (rows, width), parameter = (
+                self._saved_inputs().shape,
+                setting.network.parameters[weight.name],
+            )
+            is_full_width = (
+                parameter.dtype == dtype_of(output) == setting.subject(weight.name).dtype
+            )
+            if rows == setting.samples <= width and is_full_width:
+                self.spanned, self.needs_gradient = weight.name, True
+
+    def span(self, matrix: Tensor) -> Span | None:
+        if self.spanned is None:
+            return None
+        subject = self.setting.subject(self.spanned)
+        return Span(
+            subject=subject,
+            outer=matrix.to(subject.dtype),
+            slopes=self.gradient,
+            inputs=self._saved_inputs().detach(),
+            is_averaged=self._averages,
+        )
 
     def pull(self, matrix: Tensor) -> Tensor:
         weight = saved(self.output.node, "mat2").T.to(matrix.dtype)
+
+        if weight.shape[0] == self.outputs:
+            return torch.mm(weight.T, matrix @ weight)
 
         def times(rows: Tensor) -> Tensor:
             product: Tensor = rows.reshape(-1, len(weight)) @ weight
             return product.view(len(rows), -1)
 
-        if len(weight) == self.outputs:
-            return _symmetric_product(matrix @ weight, weight)
         return both_sides(matrix, times, self.inputs, rows_in_a_tile(self.inputs, self.outputs))
 
     def _saved_inputs(self) -> Tensor:
@@ -105,7 +131,6 @@ class Linear(_Affine):
             inner=root if is_root else root.T @ root,
             is_root=is_root,
             is_transposed=is_transposed,
-            coefficients=self.gradient.to(root) * sqrt(samples) if self.needs_gradient else None,
         )
         return Kronecker(subject, factors)
 
@@ -176,10 +201,6 @@ def _operand(network: Network, node: Node) -> Operand | None:
         is_transposed ^= kind == "T"
         node = network.edges_behind(node)[0].node
     return None
-
-
-def _symmetric_product(left: Tensor, right: Tensor) -> Tensor:
-    return left.T @ right
 
 
 def _times_over_rows(matrix: Tensor, inputs: Tensor, is_transposed: bool, v: Tensor) -> Tensor:

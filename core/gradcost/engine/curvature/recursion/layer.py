@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gradcost.engine.curvature.blocks.base import Block, Subject
+from gradcost.engine.curvature.blocks.span import Span
 from gradcost.engine.curvature.graph.network import Edge, Network
 from gradcost.engine.curvature.graph.private import shape_of
 from gradcost.spec.strategies import Curvature
@@ -23,8 +24,8 @@ class Setting:
     network: Network
     samples: int
     curvature: Curvature
-    # Whether the blocks are for a Newton step on this very batch.
-    is_for_step: bool
+    # Whether a damped Newton step follows, which can take a `Span` in place of a gradient.
+    with_spans: bool
 
     def subject(self, name: str) -> Subject:
         return Subject.of(name, self.network.parameters[name])
@@ -38,6 +39,8 @@ class Layer(ABC):
 
     # Whether `blocks` and `pull` need the gradient of the loss at the output.
     needs_gradient = False
+    # The parameter for which it has a `span`.
+    spanned: str | None = None
 
     def __init__(self, setting: Setting, output: Edge, input: Edge | None) -> None:
         self.setting, self.output, self.input = setting, output, input
@@ -49,6 +52,9 @@ class Layer(ABC):
 
     def blocks(self, matrix: Tensor) -> Iterator[Block]:
         return iter(())
+
+    def span(self, matrix: Tensor) -> Span | None:
+        return None
 
     @abstractmethod
     def pull(self, matrix: Tensor) -> Tensor:

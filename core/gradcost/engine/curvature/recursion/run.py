@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from gradcost.engine.curvature.blocks.base import Block
+from gradcost.engine.curvature.blocks.span import Span
 from gradcost.engine.curvature.evaluation import Evaluation
 from gradcost.engine.curvature.graph.network import Edge
 from gradcost.engine.curvature.recursion.chain import layers_of
@@ -21,11 +22,14 @@ _WAY_OUT = (
 
 
 class Recursion:
-    def __init__(self, evaluation: Evaluation, curvature: Curvature, is_for_step: bool) -> None:
+    def __init__(self, evaluation: Evaluation, curvature: Curvature, with_spans: bool) -> None:
         network = evaluation.network
         self._evaluation = evaluation
-        self._setting = Setting(network, evaluation.samples, curvature, is_for_step)
+        self._setting = Setting(network, evaluation.samples, curvature, with_spans)
         self._layers = list(layers_of(self._setting))
+        self.spanned = {layer.spanned for layer in self._layers}
+        # Filled along with the blocks.
+        self.spans: dict[str, Span] = {}
         is_double = any(p.dtype == torch.float64 for p in network.parameters.values())
         self._dtype = torch.float64 if is_double else torch.float32
         self._require_room()
@@ -47,6 +51,8 @@ class Recursion:
                 layer.take(gradients.pop(layer.output))
             with span_for_module(f"hbp {layer.call.class_name}", layer.call.path, "curvature"):
                 found = list(layer.blocks(matrix))
+                if span := layer.span(matrix):
+                    self.spans[span.subject.name] = span
                 if layer.input is not None:
                     matrix = layer.pull(matrix)
             yield from found
