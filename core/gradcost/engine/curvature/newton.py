@@ -105,7 +105,8 @@ def _direction(name: str, passes: Passes, settings: NewtonStep) -> Tensor | Prod
             direction = passes.gradients.pop(name).to_dense().to(block.subject.dtype)
             if alpha < 1 and direction.numel():
                 direction = block.descent(direction, alpha / (1 - alpha), limits)
-        if not isfinite((direction.left if isinstance(direction, Product) else direction).sum()):
+        parts = direction if isinstance(direction, Product) else [direction]
+        if not all(isfinite(part.sum()) for part in parts):
             raise CurvatureError(
                 f"The Newton step for {name} is not finite, so no parameter was changed. Check "
                 "its gradient, or use a higher alpha."

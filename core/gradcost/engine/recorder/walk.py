@@ -196,8 +196,8 @@ class Walk:
         module, source = (origin.module, origin.source) if origin else (None, None)
         phase: Phase = "backward"
         if place.phase == "curvature":
-            # It runs for the block that is being worked on, wherever its forward op was.
-            module, source, phase = place.module, source or place.source, place.phase
+            phase = place.phase
+            module, source = (module, source) if origin else (place.module, place.source)
         at = Place(module, source, phase, None, place.folds)
         call = self._open("autograd", name.removeprefix("torch::autograd::"), event, parent, at)
         self._visits[name] = self._node_body

@@ -14,7 +14,7 @@ from gradcost.engine.curvature.blocks.base import Block, Subject
 from gradcost.engine.curvature.blocks.dense import Dense
 from gradcost.engine.curvature.blocks.operator import rows_by_products
 from gradcost.engine.curvature.blocks.solvers import Limits, Outcome, conjugate_gradients
-from gradcost.engine.curvature.blocks.symmetric import eigen, is_regular
+from gradcost.engine.curvature.blocks.symmetric import eigen, is_regular, require_finite
 
 _SMALL_FACTOR = 64
 
@@ -80,6 +80,7 @@ class Kronecker(Block):
         factors, g = self._factors, self._upright(g)
         outer_values, outer_vectors = eigen(factors.outer, self.subject.name)
         if factors.is_root:
+            require_finite(factors.inner, self.subject.name)
             _, roots, rows = torch.linalg.svd(factors.inner, full_matrices=False)
             inner_values, inner_vectors = roots.square(), rows.T
         else:
@@ -87,7 +88,7 @@ class Kronecker(Block):
         values = torch.outer(outer_values, inner_values).add_(damping)
         # Across the rows of R, the block is zero.
         has_rest = len(inner_values) < g.shape[1]
-        spectrum = torch.cat([values.view(-1), values.new_full([has_rest + 0], damping)])
+        spectrum = torch.cat([values.view(-1), values.new_full([int(has_rest)], damping)])
         if not is_regular(spectrum) or (only_positive and spectrum.min() < 0):
             return None
         inside = g @ inner_vectors

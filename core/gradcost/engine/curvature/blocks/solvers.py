@@ -1,7 +1,7 @@
 """Solve (B + damping I) x = b, where B is known by its products alone."""
 
 from collections.abc import Callable
-from math import hypot, sqrt
+from math import hypot, isfinite, nan, sqrt
 from typing import NamedTuple
 
 import torch
@@ -43,7 +43,9 @@ def conjugate_gradients(
     for count in range(limits.iterations):
         product = times(measured_path).add_(path, alpha=damping)
         curvature = _dot(measured_path, product)
-        if not curvature > 0:
+        if not isfinite(curvature):
+            return Outcome(x.fill_(nan), True)
+        if curvature <= 0:
             return Outcome(x.mul_(scale) if count else b.clone(), True)
         x.add_(path, alpha=size / curvature)
         residual.sub_(product, alpha=size / curvature)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from gradcost.engine.curvature.room import matrix_words, require_room
+from gradcost.errors import CurvatureError
 
 
 def is_regular(values: Tensor) -> bool:
@@ -12,10 +13,24 @@ def is_regular(values: Tensor) -> bool:
     return bool(sizes.min() > 8 * torch.finfo(values.dtype).eps * sizes.max())
 
 
+def require_finite(factor: Tensor, owner: str) -> None:
+    if not factor.isfinite().all():
+        raise CurvatureError(
+            f"The block of {owner} is not finite. Check the batch and the weights."
+        )
+
+
 def eigen(matrix: Tensor, owner: str) -> tuple[Tensor, Tensor]:
     _require_copies(4, matrix, owner)
-    values, vectors = torch.linalg.eigh(matrix)
-    return values, vectors
+    require_finite(matrix, owner)
+    try:
+        values, vectors = torch.linalg.eigh(matrix)
+    except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
+        # LAPACK gives up on the underflowing entries that saturated units leave.
+        size = matrix.abs().max()
+        kept = matrix.abs() > torch.finfo(matrix.dtype).eps ** 2 * size
+        values, vectors = torch.linalg.eigh(matrix.double() * kept)
+    return values.to(matrix.dtype), vectors.to(matrix.dtype)
 
 
 def cholesky_solve(

@@ -51,8 +51,7 @@ class Activation:
                 return pulled.addcmul_(pulled, z, value=-2)
             case "Tanh":
                 z = saved(self.output.node, "result")
-                pulled = torch.ops.aten.tanh_backward.default(gradient, z)
-                return pulled.mul_(z).mul_(-2)
+                return torch.mul(torch.ops.aten.tanh_backward.default(gradient, z), z).mul_(-2)
         for node in self.nodes:
             if kind_of(node) == private.CUSTOM:
                 probes.require_second_derivative(self.network, node, in_operands=True)

@@ -20,6 +20,7 @@ from gradcost.engine.curvature.graph import private, probes
 from gradcost.engine.curvature.graph.activations import Activation, activations_in
 from gradcost.engine.curvature.graph.network import Edge, Network, pull
 from gradcost.engine.curvature.graph.private import Node, kind_of, shape_of
+from gradcost.engine.recorder import scope
 from gradcost.engine.recorder.census import kept_by
 from gradcost.errors import CurvatureError
 from gradcost.spec.strategies import Mode
@@ -33,6 +34,11 @@ KEPT_BENDS: dict[Mode, Callable[[Tensor], Tensor]] = {
     "clip": torch.relu,
     "abs": torch.abs,
 }
+
+_STALE = (
+    "A weight or an input was changed in place after the forward pass, and this block reads it. "
+    "Solve every block before updating a parameter, or call hbp again."
+)
 
 
 class Region:
@@ -71,8 +77,11 @@ class Region:
     def product(self, source: Edge, vector: Tensor, weigh: Weigh | None) -> Tensor:
         """Without `weigh`, the region's own curvature alone."""
         try:
-            terms = [term for term in self._terms(source, vector, weigh) if term is not None]
+            with scope("product", phase="curvature"):
+                terms = [term for term in self._terms(source, vector, weigh) if term is not None]
         except RuntimeError as error:
+            if "modified by an inplace operation" in str(error):
+                raise CurvatureError(_STALE) from None
             raise explained(error) from None
         total = terms[0] if len(terms) == 1 else sum(terms, torch.zeros_like(vector))
         return total.to_dense().to(vector.dtype)
@@ -108,12 +117,7 @@ class Region:
 
 
 def explained(error: RuntimeError) -> Exception:
-    """Autograd's own errors that the user can do something about."""
-    if "modified by an inplace operation" in str(error):
-        return CurvatureError(
-            "A weight or an input was changed in place after the forward pass, and this block "
-            "reads it. Solve every block before updating a parameter, or call hbp again."
-        )
+    """Autograd's word that a second derivative is missing, with a way out."""
     if isinstance(error, NotImplementedError) or "is not implemented" in str(error):
         return CurvatureError(
             "The model has an op whose backward torch cannot differentiate. Replace the op, or "

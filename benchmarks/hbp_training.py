@@ -1,0 +1,126 @@
+"""Train a deep sigmoid network on digits: python -m benchmarks.hbp_training [PICTURE]
+
+Every optimizer gets the same batches and the same number of steps. Its settings are the best of a
+grid on one seed, and its figures are the median over five other seeds.
+"""
+
+import statistics
+import sys
+import time
+from itertools import pairwise, product
+from math import inf, isfinite
+
+import torch
+from sklearn.datasets import load_digits
+from torch import nn
+
+import gradcost
+
+WIDTHS = [64, 128, 128, 64, 64, 32, 10]
+STEPS, BATCH, EVERY = 300, 256, 10
+TUNING_SEED, SEEDS = 0, range(1, 6)
+LOSS = nn.CrossEntropyLoss()
+NEITHER = {"average_input_jacobian": False, "average_parameter_jacobian": False}
+
+
+def first_order(kind):
+    def make(model, **settings):
+        optimizer = kind(model.parameters(), **settings)
+
+        def step(x, y):
+            optimizer.zero_grad()
+            LOSS(model(x), y).backward()
+            optimizer.step()
+
+        return step
+
+    return make
+
+
+def newton(**fields):
+    return lambda model, **settings: gradcost.NewtonCG(model, LOSS, **settings, **fields).step
+
+
+def grid(**axes):
+    return [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
+
+
+NEWTON_GRID = grid(lr=[0.01, 0.03, 0.1], alpha=[2e-2, 1e-3, 3e-4, 1e-4, 3e-5])
+CONTENDERS = {
+    "SGD": (first_order(torch.optim.SGD), grid(lr=[0.1, 0.3, 1, 3, 10], momentum=[0, 0.9, 0.99])),
+    "Adam": (
+        first_order(torch.optim.Adam),
+        grid(lr=[1e-3, 3e-3, 1e-2, 2e-2, 5e-2], betas=[(0.9, 0.999), (0.8, 0.9), (0.6, 0.9)]),
+    ),
+    "NewtonCG, both flags true": (newton(mode="abs"), NEWTON_GRID),
+    "NewtonCG, both flags false": (newton(mode="abs", **NEITHER), NEWTON_GRID),
+}
+
+
+def data():
+    images, labels = map(torch.tensor, load_digits(return_X_y=True))
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
+    return [(images[part].float() / 16, labels[part]) for part in order.split(1500)]
+
+
+def train(make, settings, seed, training, held_out):
+    """The loss on all training images as it goes, the seconds up to each, and the accuracy."""
+    torch.manual_seed(seed)
+    layers = [part for pair in pairwise(WIDTHS) for part in (nn.Linear(*pair), nn.Sigmoid())]
+    model, (x, y) = nn.Sequential(*layers[:-1]), training
+    step, losses, seconds = make(model, **settings), [LOSS(model(x), y).item()], [0.0]
+    for _ in range(STEPS // EVERY):
+        batches = [torch.randperm(len(x))[:BATCH] for _ in range(EVERY)]
+        start = time.perf_counter()
+        try:
+            for batch in batches:
+                step(x[batch], y[batch])
+            loss = None
+        except gradcost.CurvatureError:
+            loss = inf
+        seconds.append(seconds[-1] + time.perf_counter() - start)
+        loss = loss or LOSS(model(x), y).item()
+        losses.append(loss if isfinite(loss) else inf)
+    accuracy = (model(held_out[0]).argmax(1) == held_out[1]).float().mean().item()
+    return losses, seconds, accuracy
+
+
+def tuned_medians(make, choices, parts):
+    settings = min(choices, key=lambda choice: train(make, choice, TUNING_SEED, *parts)[0][-1])
+    losses, seconds, accuracies = zip(
+        *(train(make, settings, s, *parts) for s in SEEDS), strict=True
+    )
+    curves = [list(map(statistics.median, zip(*runs, strict=True))) for runs in (losses, seconds)]
+    return settings, *curves, statistics.median(accuracies), [run[-1] for run in losses]
+
+
+def draw(curves, file):
+    from matplotlib import pyplot
+
+    figure, panels = pyplot.subplots(1, 2, figsize=(9.5, 3.7), sharey=True, layout="constrained")
+    colours = ["#444444", "#c2570c", "#7fb2dd", "#0b62a4"]
+    for (title, (losses, seconds)), colour in zip(curves.items(), colours, strict=True):
+        panels[0].semilogy(range(0, STEPS + 1, EVERY), losses, color=colour, label=title)
+        panels[1].semilogy(seconds, losses, color=colour)
+    for panel, label in zip(panels, ("steps", "seconds"), strict=True):
+        panel.set(xlabel=label, xlim=(0, None))
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.grid(color="#e6e6e6")
+    panels[0].set_ylabel("training loss")
+    figure.legend(loc="outside lower center", ncols=4, frameon=False, fontsize=9)
+    figure.savefig(file, dpi=130, facecolor="white", metadata={"Software": None})
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    parts, curves = data(), {}
+    print("| | Settings | Training loss | Over the seeds | Held-out accuracy | Time |")
+    print("|---|---|---|---|---|---|")
+    for title, (make, choices) in CONTENDERS.items():
+        settings, losses, seconds, accuracy, lasts = tuned_medians(make, choices, parts)
+        curves[title] = losses, seconds
+        words = ", ".join(f"{key} {value}" for key, value in settings.items())
+        figures = f"{losses[-1]:.2g} | {min(lasts):.2g} to {max(lasts):.2g} | {accuracy:.0%}"
+        print(f"| {title} | {words} | {figures} | {seconds[-1]:.1f} s |", flush=True)
+    if sys.argv[1:]:
+        draw(curves, sys.argv[1])

@@ -1,0 +1,117 @@
+"""The hbp strategy of a job."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import gradcost
+from benchmarks.yardstick import step_peak_bytes
+from gradcost.engine.curvature.graph.activations import Activation
+from gradcost.engine.curvature.graph.region import KEPT_BENDS
+from gradcost.engine.models import build_workload
+from gradcost.report.text import profile_text
+from gradcost.spec import parse_spec
+from gradcost.wire import Request
+from tests.support.measuring import profile_of, result_of, short
+from tests.support.specs import MLP
+
+GPT = {"kind": "zoo", "name": "gpt", "args": {"layers": 1, "width": 16, "seq_len": 8, "vocab": 32}}
+NEWTON = {"kind": "hbp", "mode": "abs", "newton": True, "lr": 0.01}
+
+
+@pytest.fixture(scope="module")
+def profile():
+    return profile_of(MLP, strategy={"kind": "hbp", "mode": "abs", "sub_blocks": 2})
+
+
+def test_a_job_lists_its_blocks_and_its_cost_against_the_plain_job(profile):
+    summary, memory = profile.strategy, profile.memory
+    assert [tuple(block.values()) for block in summary["blocks"]] == [
+        ("0.weight", "0", 600, "kronecker", 2, 4 * (900 + 20)),
+        ("0.bias", "0", 30, "dense", 2, 4 * 900),
+        ("2.weight", "2", 150, "kronecker", 2, 4 * (25 + 30)),
+        ("2.bias", "2", 5, "dense", 2, 4 * 25),
+    ]
+    plain_bytes = profile_of(MLP).memory.step_peak_bytes
+    assert summary["blocks_bytes"] == 4 * (900 + 20 + 25 + 30)
+    assert summary["peak_multiple"] == memory.step_peak_bytes / plain_bytes
+    assert summary["time_multiple"] == profile.time.step_seconds / summary["plain_step_seconds"]
+    assert (summary["losses"], memory.leak_bytes_per_step, profile.notes) == (None, 0, [])
+    assert memory.at_peak["gradients"] == memory.at_peak["parameters"]
+    assert profile.check.passed and profile.check.max_error < 1e-5
+
+
+def test_the_hessian_pass_is_a_phase_by_module_and_function(profile):
+    used = {(f.module, f.name): f.used_bytes for f in profile.functions if f.phase == "curvature"}
+    assert used["2", "hbp Linear"] >= used["2", "aten::mm"] == 4 * 30 * 30
+    assert {module for module, _ in used} == {None, "0", "1", "2"}
+    assert profile.memory.peak_phase == "curvature"
+
+
+def test_the_report_shows_the_cost_the_blocks_and_the_check(profile):
+    text = profile_text(profile)
+    for words in ("% curvature", "× the time of a plain step", "kronecker in 2", "Check passed"):
+        assert words in text
+
+
+@pytest.mark.parametrize("fields", [{}, {"average_parameter_jacobian": False}, {"exact": True}])
+def test_a_newton_job_takes_the_steps_of_the_library_at_its_peak(fields):
+    profile = profile_of(MLP, strategy=NEWTON | fields, steps=3)
+    work = build_workload(Request(spec=parse_spec({"model": MLP})))
+    newton = gradcost.NewtonCG(work.model, work.loss, lr=0.01, mode="abs", **fields)
+    losses = profile.strategy["losses"]
+    assert losses == [float(newton.step(work.inputs, work.target)) for _ in range(6)]
+    assert losses == sorted(losses, reverse=True)
+    peak_bytes = step_peak_bytes(lambda: newton.step(work.inputs, work.target))
+    assert (profile.memory.step_peak_bytes, profile.memory.leak_bytes_per_step) == (peak_bytes, 0)
+    assert {f.module for f in profile.functions if f.name.startswith("solve ")} == {"0", "2"}
+    assert f"Loss  {losses[0]:.4g}, " in profile_text(profile)
+
+
+@pytest.mark.parametrize("strategy", ["hbp", NEWTON, {"kind": "hbp", "exact": True}])
+def test_a_job_saves_the_gradients_of_the_plain_job(tmp_path, strategy):
+    profile_of(MLP, tmp_path / "plain")
+    profile_of(MLP, tmp_path / "hbp", strategy=strategy)
+    torch.testing.assert_close(load_file(tmp_path / "hbp"), load_file(tmp_path / "plain"))
+
+
+@pytest.mark.parametrize(("mode", "precision"), [("ggn", "amp-bf16"), ("hessian", "fp32")])
+def test_exact_blocks_of_a_transformer_with_dropout_pass_their_check(mode, precision):
+    strategy = {"kind": "hbp", "exact": True, "mode": mode}
+    profile = profile_of(GPT, strategy=strategy, precision=precision, optimizer="adamw")
+    assert profile.check.passed and profile.memory.leak_bytes_per_step == 0
+    assert {block["form"] for block in profile.strategy["blocks"]} == {"operator"}
+    assert 0 < profile.strategy["blocks_bytes"] < profile.memory.peak_bytes
+    nodes = [f for f in profile.functions if f.kind == "autograd"]
+    assert {f.phase for f in nodes} == {"backward", "curvature"}
+    inner = [f for f in nodes if f.phase == "curvature" and (f.module or "").startswith("blocks.")]
+    assert inner and all(short(f.source).startswith("gpt.py:") for f in inner)
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_wrong_blocks_fail_the_check_and_keep_the_profile(monkeypatch, exact):
+    bends = Activation.bends
+    monkeypatch.setattr(Activation, "bends", lambda self, gradient: 1.1 * bends(self, gradient))
+    result = result_of(MLP, strategy={"kind": "hbp", "mode": "clip", "exact": exact})
+    assert (result.failure.kind, result.profile.check.passed) == ("check_failed", False)
+    assert "The block of 0." in result.failure.message
+
+
+def test_a_wrong_map_of_the_curvature_fails_the_check(monkeypatch):
+    monkeypatch.setitem(KEPT_BENDS, "abs", torch.relu)
+    assert result_of(MLP, strategy={"kind": "hbp", "mode": "abs"}).profile.check.passed is False
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"accumulate": 2}, "accumulate: is 2, but hbp"),
+        ({"precision": "amp-fp16"}, "precision: is amp-fp16"),
+        ({"strategy": NEWTON, "optimizer": "sgd"}, "optimizer: is sgd, but strategy.newton"),
+        ({"strategy": {"kind": "hbp", "lr": 1}}, "strategy.lr: is for the Newton step"),
+        ({"strategy": {"kind": "hbp", "mode": "pch"}}, "strategy.mode: unknown value 'pch'"),
+    ],
+)
+def test_a_spec_that_cannot_run_is_refused(fields, message):
+    with pytest.raises(gradcost.SpecError, match=message):
+        parse_spec({"model": MLP, "strategy": "hbp", **fields})
