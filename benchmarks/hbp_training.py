@@ -1,7 +1,7 @@
 """Train a deep sigmoid network on digits: python -m benchmarks.hbp_training [PICTURE]
 
-Every optimizer gets the same batches and the same number of steps. Its settings are the best of a
-grid on one seed, and its figures are the median over five other seeds.
+Every optimizer gets the same batches, and a learning rate that falls linearly to zero. Its settings
+are the best of a grid on one seed, and its figures are medians over five other seeds.
 """
 
 import statistics
@@ -27,7 +27,8 @@ def first_order(kind):
     def make(model, **settings):
         optimizer = kind(model.parameters(), **settings)
 
-        def step(x, y):
+        def step(x, y, lr):
+            optimizer.param_groups[0]["lr"] = lr
             optimizer.zero_grad()
             LOSS(model(x), y).backward()
             optimizer.step()
@@ -38,14 +39,23 @@ def first_order(kind):
 
 
 def newton(**fields):
-    return lambda model, **settings: gradcost.NewtonCG(model, LOSS, **settings, **fields).step
+    def make(model, **settings):
+        optimizer = gradcost.NewtonCG(model, LOSS, **settings, **fields)
+
+        def step(x, y, lr):
+            optimizer.lr = lr
+            optimizer.step(x, y)
+
+        return step
+
+    return make
 
 
 def grid(**axes):
     return [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
 
 
-NEWTON_GRID = grid(lr=[0.01, 0.03, 0.1], alpha=[2e-2, 1e-3, 3e-4, 1e-4, 3e-5])
+NEWTON_GRID = grid(lr=[0.01, 0.03, 0.1], alpha=[2e-2, 1e-3, 3e-4, 1e-4])
 CONTENDERS = {
     "SGD": (first_order(torch.optim.SGD), grid(lr=[0.1, 0.3, 1, 3, 10], momentum=[0, 0.9, 0.99])),
     "Adam": (
@@ -69,12 +79,13 @@ def train(make, settings, seed, training, held_out):
     layers = [part for pair in pairwise(WIDTHS) for part in (nn.Linear(*pair), nn.Sigmoid())]
     model, (x, y) = nn.Sequential(*layers[:-1]), training
     step, losses, seconds = make(model, **settings), [LOSS(model(x), y).item()], [0.0]
-    for _ in range(STEPS // EVERY):
+    for done in range(0, STEPS, EVERY):
+        lr = settings["lr"] * (1 - done / STEPS)
         batches = [torch.randperm(len(x))[:BATCH] for _ in range(EVERY)]
         start = time.perf_counter()
         try:
             for batch in batches:
-                step(x[batch], y[batch])
+                step(x[batch], y[batch], lr)
             loss = None
         except gradcost.CurvatureError:
             loss = inf
@@ -100,8 +111,13 @@ def draw(curves, file):
     figure, panels = pyplot.subplots(1, 2, figsize=(9.5, 3.7), sharey=True, layout="constrained")
     colours = ["#444444", "#c2570c", "#7fb2dd", "#0b62a4"]
     for (title, (losses, seconds)), colour in zip(curves.items(), colours, strict=True):
-        panels[0].semilogy(range(0, STEPS + 1, EVERY), losses, color=colour, label=title)
-        panels[1].semilogy(seconds, losses, color=colour)
+        # It shares its plateau with another line.
+        style = {
+            "color": colour,
+            **({"linestyle": (0, (2, 3)), "zorder": 3} if title == "SGD" else {}),
+        }
+        panels[0].semilogy(range(0, STEPS + 1, EVERY), losses, label=title, **style)
+        panels[1].semilogy(seconds, losses, **style)
     for panel, label in zip(panels, ("steps", "seconds"), strict=True):
         panel.set(xlabel=label, xlim=(0, None))
         panel.spines[["top", "right"]].set_visible(False)

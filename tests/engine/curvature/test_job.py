@@ -6,12 +6,16 @@ from safetensors.torch import load_file
 
 import gradcost
 from benchmarks.yardstick import step_peak_bytes
+from gradcost.engine.curvature import forward
+from gradcost.engine.curvature.check import check_blocks
 from gradcost.engine.curvature.graph.activations import Activation
 from gradcost.engine.curvature.graph.region import KEPT_BENDS
-from gradcost.engine.models import build_workload
+from gradcost.engine.models import Workload, build_workload
 from gradcost.report.text import profile_text
 from gradcost.spec import parse_spec
+from gradcost.spec.strategies import Curvature
 from gradcost.wire import Request
+from tests.support.chains import chain, with_activation
 from tests.support.measuring import profile_of, result_of, short
 from tests.support.specs import MLP
 
@@ -115,3 +119,12 @@ def test_a_wrong_map_of_the_curvature_fails_the_check(monkeypatch):
 def test_a_spec_that_cannot_run_is_refused(fields, message):
     with pytest.raises(gradcost.SpecError, match=message):
         parse_spec({"model": MLP, "strategy": "hbp", **fields})
+
+
+def test_a_second_derivative_that_torch_gets_wrong_fails_the_check(monkeypatch):
+    monkeypatch.delitem(forward._SUBSTITUTES, torch._weight_norm)
+    model, loss, x, y = chain(with_activation("Tanh"))
+    torch.nn.utils.parametrizations.weight_norm(model[2])
+    work = Workload(model=model, inputs=x, target=y, loss=loss)
+    check = check_blocks(work, Curvature(mode="hessian", exact=True), x.device)
+    assert check.passed is False and "original1" in check.note

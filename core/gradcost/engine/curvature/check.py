@@ -36,20 +36,24 @@ def check_blocks(workload: Workload, curvature: Curvature, device: torch.device)
             vectors = _vectors(workload, device)
             expected, eps = _autograd_products(workload, curvature.mode, vectors, device)
             actual = _our_products(workload, curvature, vectors, device)
+            twice = _our_products(workload, curvature, actual, device)
     except (CurvatureError, ValueError) as error:
         note = f"The model cannot be held against autograd. {str(error)[:400]}"
         return Check(passed=None, max_error=None, note=note)
     # A product that cancels to nothing is all rounding, so it is held against the largest.
     floor = eps**0.5 * max(_size(product) for product in expected.values())
-    errors = {
-        name: _size(actual[name] - product) / (max(_size(product), floor) or 1)
-        for name, product in expected.items()
-    }
+    errors = {}
+    for name, product in expected.items():
+        size = max(_size(product), floor) or 1
+        # <v, B B v> = |B v|² holds for a symmetric B. An op whose second derivative is wrong in
+        # torch breaks that, although both sides of the comparison would agree.
+        skew = float((vectors[name].double() * twice[name]).sum()) - _size(actual[name]) ** 2
+        errors[name] = _size(actual[name] - product) / size + abs(skew) / size**2
     if not all(map(isfinite, errors.values())):
         return Check(passed=False, max_error=None, note="A product with a block is not finite.")
     worst = max(errors, key=errors.__getitem__)
     if errors[worst] > 10 * eps**0.5:
-        note = f"The block of {worst} differs from autograd's by {errors[worst]:.2g} of its size."
+        note = f"The block of {worst} is off by {errors[worst]:.2g} of its size, or not symmetric."
         return Check(passed=False, max_error=errors[worst], note=note)
     return Check(passed=True, max_error=errors[worst], note=_agreement(curvature, len(errors)))
 

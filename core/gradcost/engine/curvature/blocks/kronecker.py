@@ -6,6 +6,7 @@ entries, A is kept as those inputs: a root R with A = Rᵀ R.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from gradcost.engine.curvature.blocks.solvers import Limits, Outcome, conjugate_
 from gradcost.engine.curvature.blocks.symmetric import eigen, is_regular, require_finite
 
 _SMALL_FACTOR = 64
+_ROWS_AN_ITERATION = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,8 +56,9 @@ class Kronecker(Block):
             return self._upright((g / damping).addr_(change, a))
         return quickest(
             lambda: self._by_eigenvectors(g, damping, only_positive=True),
-            lambda: conjugate_gradients(self.times, g, damping, limits),
+            partial(conjugate_gradients, self.times, g, damping),
             max(len(factors.outer), len(factors.inner)),
+            limits,
         )
 
     def matrix(self) -> Tensor:
@@ -111,11 +114,16 @@ def rank_one_change(
 
 
 def quickest(
-    decompose: Callable[[], Tensor | None], iterate: Callable[[], Outcome], side: int
+    decompose: Callable[[], Tensor | None],
+    iterate: Callable[[Limits], Outcome],
+    side: int,
+    limits: Limits,
 ) -> Tensor:
-    """Decomposing a large factor takes as long as many iterations, so those are tried first."""
-    outcome = iterate() if side > _SMALL_FACTOR else None
-    if outcome is not None and outcome.is_final:
-        return outcome.solution
+    """Iterate for as long as decomposing factors of this side would take, and then decompose."""
+    if side > _SMALL_FACTOR:
+        iterations = min(limits.iterations, side // _ROWS_AN_ITERATION)
+        solution, is_final = iterate(limits._replace(iterations=iterations))
+        if is_final:
+            return solution
     direct = decompose()
-    return (outcome or iterate()).solution if direct is None else direct
+    return iterate(limits).solution if direct is None else direct

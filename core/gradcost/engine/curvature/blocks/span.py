@@ -6,6 +6,7 @@ takes the one product that the gradient would have taken.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -68,6 +69,7 @@ class Span:
 
         return quickest(
             decompose,
-            lambda: conjugate_gradients(lambda c: c @ outer, slopes, damping, limits, gram.mm),
+            partial(conjugate_gradients, lambda c: c @ outer, slopes, damping, metric=gram.mm),
             max(len(outer), len(gram)),
+            limits,
         )

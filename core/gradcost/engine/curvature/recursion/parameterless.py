@@ -68,12 +68,12 @@ class MaxPool(Layer):
 
     def _by_mean_jacobian(self, matrix: Tensor, chosen: Tensor) -> Tensor:
         outputs = torch.arange(self.outputs, device=matrix.device).expand_as(chosen)
-        transposed = torch.sparse_coo_tensor(
-            torch.stack([chosen, outputs]).flatten(1),
-            matrix.new_full([chosen.numel()], 1 / len(chosen)),
-            (self.inputs, self.outputs),
-            check_invariants=False,
-        ).coalesce()
+        places = torch.stack([chosen, outputs]).flatten(1)
+        shares = matrix.new_full([chosen.numel()], 1 / len(chosen))
+        # torch warns unless the choice is made this way.
+        with torch.sparse.check_sparse_tensor_invariants(enable=False):
+            shape = self.inputs, self.outputs
+            transposed = torch.sparse_coo_tensor(places, shares, shape).coalesce()
 
         def times(rows: Tensor) -> Tensor:
             return (transposed @ rows.T.contiguous()).T
