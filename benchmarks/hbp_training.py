@@ -1,7 +1,7 @@
 """Train a deep sigmoid network on digits: python -m benchmarks.hbp_training [PICTURE]
 
-Every optimizer gets the same batches, and a learning rate that falls linearly to zero. Its settings
-are the best of a grid on one seed, and its figures are medians over five other seeds.
+Every optimizer gets the same batches. Its settings are the best of a grid on one seed, with a
+constant learning rate or one that falls linearly to zero. Its figures are medians over five others.
 """
 
 import statistics
@@ -52,10 +52,11 @@ def newton(**fields):
 
 
 def grid(**axes):
+    axes["decay"] = [False, True]
     return [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
 
 
-NEWTON_GRID = grid(lr=[0.01, 0.03, 0.1], alpha=[2e-2, 1e-3, 3e-4, 1e-4])
+NEWTON_GRID = grid(lr=[0.01, 0.03, 0.1], alpha=[1e-3, 3e-4, 1e-4])
 CONTENDERS = {
     "SGD": (first_order(torch.optim.SGD), grid(lr=[0.1, 0.3, 1, 3, 10], momentum=[0, 0.9, 0.99])),
     "Adam": (
@@ -78,9 +79,10 @@ def train(make, settings, seed, training, held_out):
     torch.manual_seed(seed)
     layers = [part for pair in pairwise(WIDTHS) for part in (nn.Linear(*pair), nn.Sigmoid())]
     model, (x, y) = nn.Sequential(*layers[:-1]), training
-    step, losses, seconds = make(model, **settings), [LOSS(model(x), y).item()], [0.0]
+    step = make(model, **{key: value for key, value in settings.items() if key != "decay"})
+    losses, seconds = [LOSS(model(x), y).item()], [0.0]
     for done in range(0, STEPS, EVERY):
-        lr = settings["lr"] * (1 - done / STEPS)
+        lr = settings["lr"] * (1 - settings["decay"] * done / STEPS)
         batches = [torch.randperm(len(x))[:BATCH] for _ in range(EVERY)]
         start = time.perf_counter()
         try:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from gradcost.client import Client
     from gradcost.engine.checkpoint import CheckpointPlan, plan_checkpoints
-    from gradcost.engine.curvature import Block, Blocks, NewtonCG, hbp
+    from gradcost.engine.curvature import Block, Blocks, NewtonCG, QuantityResults, hbp, quantities
     from gradcost.engine.recorder import Recording, memory_report, record, scope
     from gradcost.errors import (
         BudgetError,
@@ -39,6 +39,7 @@ __all__ = [
     "JobFailedError",
     "NewtonCG",
     "Profile",
+    "QuantityResults",
     "Recording",
     "RecordingError",
     "ServiceError",
@@ -47,6 +48,7 @@ __all__ = [
     "hbp",
     "memory_report",
     "plan_checkpoints",
+    "quantities",
     "read_spec",
     "record",
     "scope",
@@ -64,6 +66,7 @@ _HOMES = {
     "JobFailedError": "errors",
     "NewtonCG": "engine.curvature",
     "Profile": "profile",
+    "QuantityResults": "engine.curvature",
     "Recording": "engine.recorder",
     "RecordingError": "errors",
     "ServiceError": "errors",
@@ -72,6 +75,7 @@ _HOMES = {
     "hbp": "engine.curvature",
     "memory_report": "engine.recorder",
     "plan_checkpoints": "engine.checkpoint",
+    "quantities": "engine.curvature",
     "read_spec": "spec.reader",
     "record": "engine.recorder",
     "scope": "engine.recorder",

@@ -158,6 +158,31 @@ class HbpSummary(Value):
     losses: list[float] | None
 
 
+class ParameterPath(Value):
+    """How one parameter got its quantities."""
+
+    parameter: str
+    # The rules that it took, joined by `+`, or `general` or `unused`.
+    path: str
+    # Why a Kronecker quantity leaves it out.
+    skipped: str | None
+
+
+class QuantitiesSummary(Value):
+    """A profile's `strategy` under `quantities`. The plain figures are None if that did not fit."""
+
+    kind: Literal["quantities"] = "quantities"
+    parameters: list[ParameterPath]
+    slice_size: int
+    backward_passes: int
+    results_bytes: int
+    step_budget_bytes: int | None
+    plain_step_seconds: float | None
+    plain_step_peak_bytes: int | None
+    time_multiple: float | None
+    peak_multiple: float | None
+
+
 class Profile(Value):
     format: int
     spec: Spec

@@ -7,7 +7,7 @@ from torch import nn
 
 import gradcost
 from gradcost.engine.models.zoo import FACTORIES
-from tests.support import chains
+from tests.support import chains, sample_graphs
 from tests.support.dense_curvature import assert_blocks_match
 from tests.support.measuring import result_of
 
@@ -69,3 +69,32 @@ def test_a_matrix_beyond_the_processs_share_of_the_gpu_is_refused():
         raise AssertionError("it fits")
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_quantities_are_those_of_the_cpu():
+    names = ["batch_grad", "batch_l2", "variance", "diag_ggn", "diag_ggn_mc", "kflr"]
+    for name, make in (chains.ELEMENTWISE | sample_graphs.BY_RULES | sample_graphs.GENERAL).items():
+        model, loss, x, y = chains.chain(make)
+        found = []
+        for device in ("cpu", "cuda"):
+            torch.manual_seed(0)
+            found.append(
+                dict(gradcost.quantities(model.to(device), loss, x.to(device), y.to(device), names))
+            )
+        torch.testing.assert_close(*found, check_device=False, msg=lambda m, n=name: f"{n}: {m}")
+
+
+def test_quantities_jobs_pass_their_check_within_their_budget():
+    for model, names, fields in (
+        ({"kind": "zoo", "name": "resnet56"}, ["variance", "diag_ggn"], {"eval_mode": True}),
+        ({"kind": "zoo", "name": "cifar_3c3d"}, ["kflr", "batch_l2"], {}),
+        (GPT, ["variance", "kfac"], {}),
+        (GPT, ["variance", "diag_ggn_mc"], {"precision": "amp-bf16"}),
+    ):
+        strategy = {"kind": "quantities", "names": names, "step_budget": "70%"}
+        result = result_of(model, strategy=strategy, device="cuda", batch_size=256, **fields)
+        profile, summary = result.profile, result.profile.strategy
+        print(f"  {model['name']}: {profile.check.max_error} {profile.notes} {result.failure}")
+        print(f"  {summary['slice_size']} {summary['peak_multiple']} {summary['time_multiple']}")
+        assert (result.failure, profile.check.passed) == (None, True)
+        assert profile.memory.leak_bytes_per_step == 0

@@ -134,6 +134,8 @@ def running_buffer(block, x):
 
 
 def moving_average(block, x):
+    if block.code.device != x.device:  # An attribute does not move with its module.
+        block.code = block.code.to(x.device)
     block.code.data.mul_(0.9).add_(x.detach().mean(0), alpha=0.1)
     return (block.linear(x) - block.code).sin().cos()
 

@@ -7,6 +7,7 @@ import torch
 
 from gradcost.engine.checkpoint.job import run_checkpoint
 from gradcost.engine.curvature.job import run_hbp
+from gradcost.engine.curvature.samples.job import run_quantities
 from gradcost.engine.environment import describe
 from gradcost.engine.measure import Measurement, Progress
 from gradcost.engine.models import import_libraries
@@ -51,6 +52,7 @@ _STRATEGIES: dict[str, Callable[[Bench], tuple[Measurement, Verdict]]] = {
     "plain": _run_plain,
     "checkpoint": run_checkpoint,
     "hbp": run_hbp,
+    "quantities": run_quantities,
 }
 
 

@@ -42,9 +42,17 @@ class Step:
                     piece.workload.forward()
         if before_update is not None:
             before_update()
+        self.update()
+
+    def update(self) -> None:
         if self.optimizer is not None:
             with scope("optimizer", phase="optimizer"):
                 self._update(self.optimizer)
+
+    def results(self) -> dict[str, Tensor]:
+        """What `--tensors` saves. It is asked for right before the update."""
+        parameters = self.workload.model.named_parameters()
+        return {f"grad/{name}": p.grad for name, p in parameters if p.grad is not None}
 
     def loss(self, piece: Slice) -> Tensor:
         with self._autocast():

@@ -1,5 +1,6 @@
 """What a strategy is given in a job, and what it hands back."""
 
+import gc
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,6 +18,10 @@ from gradcost.profile import Check
 from gradcost.spec import Spec
 from gradcost.wire import Request
 
+NO_ROOM_TO_CHECK = Check(
+    passed=None, max_error=None, note="The check does not fit in the job's memory."
+)
+
 
 @dataclass(frozen=True)
 class Bench:
@@ -31,8 +36,16 @@ class Bench:
         def build() -> Step:
             return make_step(build_workload(request), request.spec, self.device.torch)
 
-        save = partial(_save_gradients, file) if file else None
+        save = partial(_save_results, file) if file else None
         return measure(build, self.device, request.spec.steps, self.progress, save)
+
+    def plain_cost(self) -> tuple[float, int]:
+        """The plain step's seconds and step peak, for a strategy to state its own against."""
+        gc.collect()
+        request = self.request.model_copy(update={"tensors_file": None})
+        plain = Bench(request, self.device, lambda text: self.progress(f"plain step: {text}"))
+        measured = plain.measure(Step)
+        return measured.time.step_seconds, measured.memory.step_peak_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,13 +58,9 @@ class Verdict:
     error: GradcostError | None = None
 
 
-def _save_gradients(file: Path, step: Step) -> None:
+def _save_results(file: Path, step: Step) -> None:
     from safetensors.torch import save_file
 
-    gradients = {
-        # A copy, because safetensors refuses tensors that share a storage.
-        f"grad/{name}": parameter.grad.to_dense().to("cpu", copy=True).contiguous()
-        for name, parameter in step.workload.model.named_parameters()
-        if parameter.grad is not None
-    }
-    save_file(gradients, file)
+    # Copies, because safetensors refuses tensors that share a storage.
+    results = step.results().items()
+    save_file({key: t.to_dense().to("cpu", copy=True).contiguous() for key, t in results}, file)

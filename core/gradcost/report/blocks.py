@@ -1,6 +1,6 @@
 """Curvature blocks and their cost in words."""
 
-from gradcost.profile import BlockSummary, HbpSummary
+from gradcost.profile import BlockSummary, HbpSummary, QuantitiesSummary
 from gradcost.report.table import table
 from gradcost.units import format_bytes, format_seconds
 
@@ -8,11 +8,19 @@ _TOP = 8
 _MOST_LOSSES = 10
 
 
-def cost_headline(summary: HbpSummary) -> str:
-    lines = [
+def cost_line(summary: HbpSummary | QuantitiesSummary) -> str:
+    if summary.plain_step_seconds is None or summary.plain_step_peak_bytes is None:
+        return "Cost  the plain step does not fit"
+    return (
         f"Cost  {summary.time_multiple:.2f}× the time of a plain step "
         f"({format_seconds(summary.plain_step_seconds)}), and {summary.peak_multiple:.2f}× its "
-        f"step peak ({format_bytes(summary.plain_step_peak_bytes)})",
+        f"step peak ({format_bytes(summary.plain_step_peak_bytes)})"
+    )
+
+
+def cost_headline(summary: HbpSummary) -> str:
+    lines = [
+        cost_line(summary),
         f"      {len(summary.blocks)} blocks keep {format_bytes(summary.blocks_bytes)}",
     ]
     if summary.losses:

@@ -4,9 +4,19 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import TypeVar
 
-from gradcost.profile import Category, Check, CheckpointSummary, Function, HbpSummary, Profile, Site
+from gradcost.profile import (
+    Category,
+    Check,
+    CheckpointSummary,
+    Function,
+    HbpSummary,
+    Profile,
+    QuantitiesSummary,
+    Site,
+)
 from gradcost.report.blocks import blocks_table, cost_headline
 from gradcost.report.plan import plan_headline, plan_table
+from gradcost.report.quantities import paths_table, quantities_headline
 from gradcost.report.table import inert, table
 from gradcost.report.totals import Total, by_line, by_module, module_title
 from gradcost.units import format_bytes, format_seconds
@@ -55,6 +65,9 @@ def _strategy(profile: Profile) -> tuple[str, str]:
         case "hbp":
             summary = HbpSummary.model_validate(profile.strategy)
             return cost_headline(summary), blocks_table(summary.blocks)
+        case "quantities":
+            found = QuantitiesSummary.model_validate(profile.strategy)
+            return quantities_headline(found), paths_table(found)
     return "", ""
 
 

@@ -11,7 +11,7 @@ from gradcost.spec.document import check_document
 from gradcost.spec.models import LayersModel, Model, PythonModel, TimmModel, TorchvisionModel
 from gradcost.spec.names import RefusalError, dotted
 from gradcost.spec.section import Count, Integer, Number, Section, Size
-from gradcost.spec.strategies import Hbp, Plain, Strategy
+from gradcost.spec.strategies import Hbp, Plain, Quantities, Strategy
 
 S = TypeVar("S", bound=Section)
 
@@ -125,8 +125,8 @@ class Spec(Section):
                 "Remove one of the two.",
                 "strategy",
             )
-        if isinstance(self.strategy, Hbp):
-            self._check_hbp(self.strategy)
+        if isinstance(self.strategy, Hbp | Quantities):
+            self._check_curvature(self.strategy)
         if self.batch_size is not None and self.accumulate > self.batch_size:
             raise RefusalError(
                 f"is {self.accumulate}, but the batch has {self.batch_size} samples. "
@@ -140,13 +140,13 @@ class Spec(Section):
         ):
             raise RefusalError("is also in model.args. Keep one.", "batch_size")
 
-    def _check_hbp(self, strategy: Hbp) -> None:
+    def _check_curvature(self, strategy: Hbp | Quantities) -> None:
         if self.accumulate > 1:
             raise RefusalError(
-                f"is {self.accumulate}, but hbp takes the batch in one piece. Remove it.",
+                f"is {self.accumulate}, but {strategy.kind} takes the batch as a whole. Remove it.",
                 "accumulate",
             )
-        if strategy.newton and self.optimizer.kind != "none":
+        if isinstance(strategy, Hbp) and strategy.newton and self.optimizer.kind != "none":
             raise RefusalError(
                 f"is {self.optimizer.kind}, but strategy.newton updates the parameters too. "
                 "Remove one of the two.",
@@ -154,7 +154,7 @@ class Spec(Section):
             )
         if self.precision == "amp-fp16":
             raise RefusalError(
-                "is amp-fp16, in which second derivatives underflow. Use fp32 or amp-bf16.",
+                "is amp-fp16, in which curvature underflows. Use fp32 or amp-bf16.",
                 "precision",
             )
 

@@ -67,7 +67,8 @@ def by_kind(*sections: type[Section]) -> Callable[[object], object]:
 
 
 def choices_of(annotation: object) -> tuple[str, ...]:
-    for option in (annotation, *get_args(annotation)):
+    is_list = get_origin(annotation) is list
+    for option in () if is_list else (annotation, *get_args(annotation)):
         if get_origin(option) is Literal:
             return get_args(option)
     return ()

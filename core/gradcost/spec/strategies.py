@@ -2,16 +2,32 @@
 
 import re
 from fractions import Fraction
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from gradcost.spec.names import RefusalError, brief
+from gradcost.spec.names import RefusalError, brief, spelled
 from gradcost.spec.section import Count, Number, Section, by_kind
 from gradcost.units import parse_size
 
 Policy = Literal["memory", "speed", "tarjan", "collection"]
 Mode = Literal["ggn", "hessian", "clip", "abs"]
+Quantity = Literal[
+    "grad",
+    "batch_grad",
+    "batch_l2",
+    "sum_grad_squared",
+    "variance",
+    "diag_ggn",
+    "diag_ggn_mc",
+    "batch_diag_ggn",
+    "diag_hessian",
+    "batch_diag_hessian",
+    "sqrt_ggn",
+    "kfac",
+    "kflr",
+    "kfra",
+]
 
 _SHARE = re.compile(r"(\d{1,6}(\.\d{0,12})?|\.\d{1,12})\s*%")
 
@@ -114,8 +130,27 @@ class Hbp(NewtonStep, Curvature):
         return self
 
 
+class Quantities(Section):
+    """Per-sample gradients, curvature diagonals and Kronecker factors."""
+
+    kind: Literal["quantities"] = "quantities"
+    names: Annotated[list[Quantity], Field(min_length=1)]
+    mc_samples: Annotated[Count, Field(le=1_000_000)] = 1
+    step_budget: StepBudget | None = None
+
+    @classmethod
+    def _respelled(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        names = fields.get("names")
+        names = [names] if isinstance(names, str) else names
+        if isinstance(names, list | tuple | set | frozenset):
+            valid = get_args(Quantity)
+            known = (spelled(name, valid, "quantity", "names", i) for i, name in enumerate(names))
+            fields["names"] = list(dict.fromkeys(known))
+        return fields
+
+
 Strategy = Annotated[
-    Plain | Checkpoint | Hbp,
+    Plain | Checkpoint | Hbp | Quantities,
     Field(discriminator="kind"),
-    BeforeValidator(by_kind(Plain, Checkpoint, Hbp)),
+    BeforeValidator(by_kind(Plain, Checkpoint, Hbp, Quantities)),
 ]

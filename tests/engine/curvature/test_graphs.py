@@ -1,6 +1,7 @@
 """Models that are no plain Sequential, losses other than the usual two, and exact blocks."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -202,10 +203,47 @@ def test_any_loss_that_sums_over_samples_has_its_own_hessian(name):
     assert_blocks_match(gradcost.hbp(*case, exact=True), definitions.blocks("ggn"))
 
 
-def test_log_softmax_before_a_negative_log_likelihood_is_cross_entropy():
+@pytest.mark.parametrize(
+    "linear",
+    [
+        F.nll_loss,
+        lambda out, y: F.nll_loss(out.view(-1, 3), y, reduction="sum") / len(y),
+        lambda out, y: F.kl_div(out, F.one_hot(y, 3).double(), reduction="batchmean"),
+    ],
+)
+def test_a_final_log_softmax_and_a_loss_that_is_linear_in_it_are_cross_entropy(linear):
     model, loss, x, y = tanh_mlp()
     expected = Definitions(model, loss, x, y).blocks("ggn", (True, True))
-    assert_blocks_match(gradcost.hbp(model.append(nn.LogSoftmax(-1)), F.nll_loss, x, y), expected)
+    model.extend([nn.LogSoftmax(-1), Apply(lambda out: out.view(-1, 3))])
+    assert_blocks_match(gradcost.hbp(model, linear, x, y), expected)
+
+
+def test_a_checkpoint_is_never_run_again():
+    def make():
+        return (3, 2), [nn.Linear(2, 4), nn.Hardsigmoid(), nn.BatchNorm1d(3), _tokens()[1][1]]
+
+    model, loss, x, y = chain(make)
+    expected = gradcost.hbp(model.train(), loss, x, y, mode="hessian", exact=True)
+    model.forward = partial(checkpoint, model.forward, use_reentrant=False)
+    assert_same_blocks(gradcost.hbp(model, loss, x, y, mode="hessian", exact=True), expected)
+    assert model[2].num_batches_tracked == 0
+
+
+def test_the_samples_are_counted_by_the_input_that_has_them():
+    model, loss, x, y = tanh_mlp(samples=6, loss=nn.MSELoss())
+    expected, single = gradcost.hbp(model, loss, x, y), gradcost.hbp(model, loss, x[:1], y[:1])
+    model[-2] = nn.Identity()
+    forward = model.forward
+    model.forward = lambda scale, x: forward(x * scale)
+    assert_same_blocks(gradcost.hbp(model, loss, (torch.ones(3), x), y), expected)
+    model.forward = lambda x: forward(x)[:2]
+    wide = gradcost.hbp(model, loss, x[0], y[0, :2])
+    assert wide["0.weight"].form == single["0.weight"].form == "kronecker"
+
+
+def test_lazy_layers_get_their_blocks():
+    model = nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d(), nn.LazyLinear(3)).eval()
+    assert len(gradcost.hbp(model, F.cross_entropy, torch.ones(2, 5), torch.arange(2))) == 6
 
 
 @pytest.mark.parametrize("exact", [True, False])

@@ -15,7 +15,7 @@ from gradcost.report.text import profile_text
 from gradcost.spec import parse_spec
 from gradcost.spec.strategies import Curvature
 from gradcost.wire import Request
-from tests.support.chains import chain, with_activation
+from tests.support.chains import Apply, chain, with_activation
 from tests.support.measuring import profile_of, result_of, short
 from tests.support.specs import MLP
 
@@ -128,3 +128,13 @@ def test_a_second_derivative_that_torch_gets_wrong_fails_the_check(monkeypatch):
     work = Workload(model=model, inputs=x, target=y, loss=loss)
     check = check_blocks(work, Curvature(mode="hessian", exact=True), x.device)
     assert check.passed is False and "original1" in check.note
+
+
+def test_the_check_bears_with_a_changed_input_and_a_fixed_batch_size():
+    def check(first):
+        model, loss, x, y = chain(with_activation("Tanh"))
+        work = Workload(model=torch.nn.Sequential(first, model), inputs=x, target=y, loss=loss)
+        return check_blocks(work, Curvature(), x.device)
+
+    assert check(torch.nn.LeakyReLU(0.5, inplace=True)).passed
+    assert check(Apply(lambda x: x.view(3, 3))).passed is None

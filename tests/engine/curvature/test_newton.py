@@ -146,3 +146,10 @@ def test_a_factor_that_lapack_gives_up_on_is_decomposed_in_double_precision(monk
     expected = block.solve(torch.ones(12), 0.01)
     monkeypatch.setattr(torch.linalg, "eigh", only_double)
     torch.testing.assert_close(block.solve(torch.ones(12), 0.01), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_step_is_right_where_a_layers_input_is_a_parameter():
+    model, loss_fn, x, y = chain(with_activation("Tanh"))
+    model.codes, forward = nn.Parameter(x.clone()), nn.Sequential(*model)
+    model.forward = lambda _: forward(model.codes)
+    assert_step_is_the_dense_solve((model, loss_fn, x, y), mode="abs")

@@ -149,3 +149,19 @@ def test_bad_arguments_name_their_fault():
         blocks["0.weights"]
     with pytest.raises(CurvatureError, match=r"shape \(4, 3\) or \(12,\), but got \(3, 4\)"):
         blocks["0.weight"].multiply(torch.ones(3, 4))
+
+
+def test_a_loss_whose_backward_hides_its_curvature_is_refused():
+    model, _, x, y = around(nn.Tanh())
+    refused(
+        "SavesItsSlope, has a backward", model, lambda out, _: SavesItsSlope.apply(out).sum(), x, y
+    )
+
+
+def test_complex_numbers_and_an_inner_log_softmax_are_not_mistaken():
+    refused(
+        "complex numbers", *around(Apply(lambda h: torch.fft.fft(h).abs())), mode="abs", exact=True
+    )
+    model, _, x, _ = around(nn.LogSoftmax(1))
+    model.requires_grad_(False)[0].requires_grad_()
+    refused("computes its own loss", model.append(Apply(lambda out: out.square().sum())), None, x)

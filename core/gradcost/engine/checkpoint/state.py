@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from gradcost.engine.checkpoint.runtime import private
 from gradcost.engine.checkpoint.runtime.ops import op_of
 from gradcost.engine.checkpoint.runtime.values import bytes_of, copy_of
+from gradcost.engine.eager_mode import EagerMode
 
 Restore = Callable[[], object]
 
@@ -80,7 +81,7 @@ class State:
         self._met[key] = (save, save())
 
 
-class _Writes(private.EagerMode):
+class _Writes(EagerMode):
     def __init__(self, storages: set[int], before_write: Callable[[Tensor], None]) -> None:
         super().__init__()
         self._storages, self._before_write = storages, before_write

@@ -96,7 +96,16 @@ def evaluate_for(
     workload: Workload, curvature: Curvature, supplied: OutputHessian | None = None
 ) -> Evaluation:
     is_whole = curvature.exact and curvature.mode == "hessian" and supplied is None
-    return evaluate(workload, not is_whole, supplied)
+    evaluation = evaluate(workload, not is_whole, supplied)
+    if supplied is None:
+        evaluation.require_second_derivative_of_loss()
+    is_general = curvature.exact and curvature.mode in ("ggn", "hessian")
+    if not is_general and (node := evaluation.network.complex_node()):
+        raise CurvatureError(
+            f"{evaluation.network.title(node)}, works on complex numbers. Use exact blocks, in "
+            "mode ggn or hessian."
+        )
+    return evaluation
 
 
 def backpropagate(
@@ -133,11 +142,12 @@ def backpropagate(
 
 def _in_order(evaluation: Evaluation, found: dict[str, Block], curvature: Curvature) -> Blocks:
     blocks = {}
+    modules = dict(evaluation.model.named_modules()) if curvature.sub_blocks > 1 else {}
     for name, parameter in evaluation.network.parameters.items():
         block = found.get(name) or Zero(Subject.of(name, parameter))
         path, _, attribute = name.rpartition(".")
         if curvature.sub_blocks > 1 and attribute in ("weight", "bias"):
-            is_linear = isinstance(evaluation.model.get_submodule(path), nn.Linear)
+            is_linear = isinstance(modules.get(path), nn.Linear)
             block = Cut(block, curvature.sub_blocks) if is_linear else block
         blocks[name] = block
     return Blocks(blocks)

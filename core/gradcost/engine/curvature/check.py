@@ -7,20 +7,23 @@ On one sample the averaged recursion is exact. Autograd knows no modes clip and 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from math import isfinite
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from gradcost.engine.curvature.backprop import backpropagate, evaluate_for
-from gradcost.engine.curvature.forward import buffers_spared
+from gradcost.engine.curvature.evaluation import Evaluation
+from gradcost.engine.curvature.forward import same_forward
 from gradcost.engine.curvature.graph.network import Edge, edge_of, pull
 from gradcost.engine.curvature.graph.private import dtype_of, shape_of
+from gradcost.engine.exhaustion import is_out_of_memory
 from gradcost.engine.models.workload import Workload
 from gradcost.errors import CurvatureError
 from gradcost.profile import Check
 from gradcost.spec.strategies import Curvature, Mode
 
+T = TypeVar("T")
 Vectors = dict[str, Tensor]
 
 # Each costs a few passes through the model.
@@ -32,12 +35,14 @@ def check_blocks(workload: Workload, curvature: Curvature, device: torch.device)
     if not curvature.exact:
         workload = _one_sample(workload)
     try:
-        with _full_precision():
+        with full_precision():
             vectors = _vectors(workload, device)
-            expected, eps = _autograd_products(workload, curvature.mode, vectors, device)
-            actual = _our_products(workload, curvature, vectors, device)
-            twice = _our_products(workload, curvature, actual, device)
-    except (CurvatureError, ValueError) as error:
+            expected, eps = _autograd_products(workload, curvature.mode, vectors)
+            actual = _our_products(workload, curvature, vectors)
+            twice = _our_products(workload, curvature, actual)
+    except (CurvatureError, ValueError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
         note = f"The model cannot be held against autograd. {str(error)[:400]}"
         return Check(passed=None, max_error=None, note=note)
     # A product that cancels to nothing is all rounding, so it is held against the largest.
@@ -66,14 +71,12 @@ def _agreement(curvature: Curvature, count: int) -> str:
     return f"{note[0].upper()}{note[1:]}{how}."
 
 
-def _our_products(
-    workload: Workload, curvature: Curvature, vectors: Vectors, device: torch.device
-) -> Vectors:
+def _our_products(workload: Workload, curvature: Curvature, vectors: Vectors) -> Vectors:
     def products(mode: Mode) -> Vectors:
         # Sub-blocks drop a part of what autograd computes.
         settings = curvature.model_copy(update={"mode": mode, "sub_blocks": 1})
-        with _same_forward(workload, device):
-            evaluation = evaluate_for(workload, settings)
+        with same_forward(workload.model):
+            evaluation = evaluate_for(workload.with_tensors(Tensor.clone), settings)
         blocks = backpropagate(evaluation, settings).blocks
         return {name: blocks[name].multiply(vector) for name, vector in vectors.items()}
 
@@ -83,28 +86,40 @@ def _our_products(
     return {name: 2 * clipped[name] - absolute[name] for name in vectors}
 
 
-def _autograd_products(
-    workload: Workload, mode: Mode, vectors: Vectors, device: torch.device
-) -> tuple[Vectors, float]:
-    """And the rounding of the least precise step on the way."""
+def _autograd_products(workload: Workload, mode: Mode, vectors: Vectors) -> tuple[Vectors, float]:
     parameters = dict(workload.model.named_parameters())
-    with _same_forward(workload, device):
-        evaluation = evaluate_for(workload, Curvature(mode=mode, exact=True))
+    with same_forward(workload.model):
+        evaluation = evaluate_for(
+            workload.with_tensors(Tensor.clone), Curvature(mode=mode, exact=True)
+        )
     loss, outputs, inlets = evaluation.loss, evaluation.network.outputs, evaluation.inlets
     products = {}
     for name, vector in vectors.items():
         # Through the outputs' own gradient, the Hessian is that of the whole loss.
-        slopes = _grad([loss], inlets, [torch.ones_like(loss)])
+        slopes = grad_or_zeros([loss], inlets, [torch.ones_like(loss)])
         stand_ins = [slope.detach().requires_grad_() for slope in slopes]
-        (pulled,) = _grad(outputs, [parameters[name]], stand_ins)
-        own, *tangents = _grad([pulled], [parameters[name], *stand_ins], [vector])
-        (product,) = _grad(outputs, [parameters[name]], _grad(slopes, inlets, tangents))
+        (pulled,) = grad_or_zeros(outputs, [parameters[name]], stand_ins)
+        own, *tangents = grad_or_zeros([pulled], [parameters[name], *stand_ins], [vector])
+        (product,) = grad_or_zeros(
+            outputs, [parameters[name]], grad_or_zeros(slopes, inlets, tangents)
+        )
         products[name] = (product if mode == "ggn" else product + own).detach()
-    dtypes = {loss.dtype, *(dtype_of(Edge(node, 0)) for node in evaluation.network.order)}
-    return products, max(torch.finfo(dtype).eps for dtype in dtypes)
+    return products, rounding_of(evaluation)
 
 
-def _grad(outputs: list[Any], sources: list[Any], cotangents: list[Tensor]) -> list[Tensor]:
+def rounding_of(evaluation: Evaluation) -> float:
+    """Of the least precise step on the way to the loss."""
+    edges = [edge_of(evaluation.loss), *(Edge(node, 0) for node in evaluation.network.order)]
+    return max(torch.finfo(dtype).eps for dtype in set(map(dtype_of, edges)))
+
+
+def spread(items: list[T], count: int) -> list[T]:
+    """At most so many, evenly from the first to the last."""
+    places = torch.linspace(0, len(items) - 1, count).round().int().unique().tolist()
+    return [items[place] for place in places if items]
+
+
+def grad_or_zeros(outputs: list[Any], sources: list[Any], cotangents: list[Tensor]) -> list[Tensor]:
     """With zeros for what does not depend on a source."""
     live = [i for i, end in enumerate(outputs) if not isinstance(end, Tensor) or end.requires_grad]
     ends, vectors = [outputs[i] for i in live], [cotangents[i] for i in live]
@@ -119,11 +134,10 @@ def _grad(outputs: list[Any], sources: list[Any], cotangents: list[Tensor]) -> l
 def _vectors(workload: Workload, device: torch.device) -> Vectors:
     """Of unit length, for parameters that are spread evenly from the first to the last."""
     trainable = [(name, p) for name, p in workload.model.named_parameters() if p.requires_grad]
-    places = torch.linspace(0, len(trainable) - 1, _MOST_BLOCKS).round().int().unique().tolist()
     generator = torch.Generator(device).manual_seed(0)
     vectors = {
         name: torch.randn(p.shape, dtype=p.dtype, device=device, generator=generator)
-        for name, p in map(trainable.__getitem__, places)
+        for name, p in spread(trainable, _MOST_BLOCKS)
     }
     return {name: vector / vector.norm() for name, vector in vectors.items()}
 
@@ -134,14 +148,7 @@ def _one_sample(workload: Workload) -> Workload:
 
 
 @contextmanager
-def _same_forward(workload: Workload, device: torch.device) -> Iterator[None]:
-    """Each starts from the same random state and the same buffers."""
-    with torch.random.fork_rng([device] * (device.type == "cuda")), buffers_spared(workload.model):
-        yield
-
-
-@contextmanager
-def _full_precision() -> Iterator[None]:
+def full_precision() -> Iterator[None]:
     """By default, cuDNN's convolutions round float32 to ten bits."""
     cudnn = torch.backends.cudnn
     was_enabled, cudnn.enabled = cudnn.enabled, False

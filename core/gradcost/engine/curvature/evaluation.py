@@ -8,12 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from gradcost.engine.curvature.forward import twice_differentiable
+from gradcost.engine.curvature.graph import kinds, private, probes
 from gradcost.engine.curvature.graph.calls import ModuleCalls
 from gradcost.engine.curvature.graph.network import (
     Edge,
     Network,
     edge_of,
     in_order,
+    is_linear,
     operands_of,
     pull,
 )
@@ -30,7 +32,7 @@ from gradcost.errors import CurvatureError
 
 # In a model that computes its own loss, the outputs are what these ops read.
 _FIRST_OPS_OF_LOSSES = {"LogSoftmax", "MseLoss", "BinaryCrossEntropyWithLogits"}
-_WHOLE_LOSS = "or take the exact blocks of mode hessian, which need no such cut"
+_WHOLE_LOSS = "or take hbp's exact blocks of mode hessian, which need no such cut"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +45,14 @@ class Evaluation:
     samples: int
     # What the loss reads in place of each of the network's outputs. Mostly the output itself.
     inlets: list[Edge]
+    # The differentiable tensors that the model returned.
+    returned: list[Edge]
+
+    def require_second_derivative_of_loss(self) -> None:
+        last = edge_of(self.loss)
+        for node in [] if last in self.inlets else in_order([last.node], frozenset(self.inlets)):
+            if kind_of(node) == private.CUSTOM:
+                probes.require_second_derivative(self.network, node, in_operands=True)
 
     def output_gradients(self) -> dict[Edge, Tensor]:
         found = pull([self.loss], self.inlets, [torch.ones_like(self.loss)])
@@ -65,11 +75,16 @@ class Evaluation:
         }
 
 
-def evaluate(workload: Workload, cut: bool, supplied: OutputHessian | None = None) -> Evaluation:
+def evaluate(
+    workload: Workload,
+    cut: bool,
+    supplied: OutputHessian | None = None,
+    fuses_attention: bool = False,
+) -> Evaluation:
     """Without `cut`, the loss counts as part of the network."""
     model = workload.model
     calls = ModuleCalls(model)
-    with twice_differentiable(model, _device_of(model)):
+    with twice_differentiable(model, fuses_attention) as substitutes:
         with scope("forward"), calls.followed():
             output = workload.forward()
         with scope("loss"):
@@ -86,8 +101,14 @@ def evaluate(workload: Workload, cut: bool, supplied: OutputHessian | None = Non
     elif supplied is None:
         inlets = _before_log_softmax(loss, inlets)
     inlets = _those_read(loss, inlets, parameters)
-    network = Network(list(inlets), parameters, calls, [loss, *roots])
+    network = Network(list(inlets), parameters, calls, loss.device, [loss, *roots])
     _require_trainable(loss, network.leaves)
+    for node in network.order if substitutes.saw_checkpoint else ():
+        if private.has_saved_for_itself(node):
+            raise CurvatureError(
+                f"{network.title(node)}, is a custom Function in a model that uses checkpointing, "
+                "which would run it again in another way. Turn checkpointing off."
+            )
     ends = [inlets[edge] for edge in network.outputs]
     samples = _samples(workload, network.outputs[0])
     hessian: LossHessian | None = AutogradHessian(loss, ends) if cut else None
@@ -99,7 +120,13 @@ def evaluate(workload: Workload, cut: bool, supplied: OutputHessian | None = Non
         )
         hessian = SuppliedHessian(matrix, network.outputs, samples)
     return Evaluation(
-        model=model, loss=loss, network=network, hessian=hessian, samples=samples, inlets=ends
+        model=model,
+        loss=loss,
+        network=network,
+        hessian=hessian,
+        samples=samples,
+        inlets=ends,
+        returned=list(map(edge_of, roots)),
     )
 
 
@@ -119,7 +146,9 @@ def _own_outputs(loss: Tensor) -> dict[Edge, Edge]:
     behind = set(in_order(edge.node for edge in edges))
     outputs = [e for node in firsts if node not in behind for e in operands_of(node) if e]
     inner = set(in_order(e.node for edge in outputs for e in operands_of(edge.node) if e))
-    if not outputs or any(edge.node in inner for edge in outputs):
+    after = (node for node in nodes if node not in behind and node not in firsts)
+    is_plain = all(is_linear(node) or kind_of(node) == LEAF for node in after)
+    if not (outputs and is_plain) or any(edge.node in inner for edge in outputs):
         raise CurvatureError(
             "The model computes its own loss, and no single cross-entropy or squared error shows "
             f"where its output is. Give the loss as a function of the output, {_WHOLE_LOSS}."
@@ -128,13 +157,17 @@ def _own_outputs(loss: Tensor) -> dict[Edge, Edge]:
 
 
 def _before_log_softmax(loss: Tensor, inlets: dict[Edge, Edge]) -> dict[Edge, Edge]:
-    """log_softmax and NLLLoss are cross-entropy. Cut between them, the loss would be flat."""
-    last = edge_of(loss).node
-    if kind_of(last) in ("NllLoss", "NllLoss2D") and (read := operands_of(last)[0]) in inlets:
-        assert read is not None
-        if kind_of(read.node) == "LogSoftmax" and (logits := operands_of(read.node)[0]):
-            return {logits: logits}
-    return inlets
+    """A loss that is linear in a final log_softmax is cross-entropy. Cut after it, it is flat."""
+    if len(inlets) != 1:
+        return inlets
+    (output,) = inlets
+    node = output.node
+    while kind_of(node) in kinds.FIXED_MAPS and (behind := operands_of(node)[0]):
+        node = behind.node
+    if kind_of(node) != "LogSoftmax" or not (logits := operands_of(node)[0]):
+        return inlets
+    between = in_order([edge_of(loss).node], frozenset([output]))
+    return {logits: logits} if all(map(is_linear, between)) else inlets
 
 
 def _those_read(
@@ -146,8 +179,9 @@ def _those_read(
     if leaves := {id(node.variable) for node in nodes if kind_of(node) == LEAF}:
         for name in (name for name, parameter in parameters.items() if id(parameter) in leaves):
             raise CurvatureError(
-                f"The loss depends on {name} other than through the model's output, as a penalty "
-                f"does. Leave the penalty out, {_WHOLE_LOSS}."
+                f"The loss depends on {name} other than through the tensors that the model "
+                "returns. A penalty does that, and so does changing the output in place. Leave "
+                f"that out, {_WHOLE_LOSS}."
             )
     read = {last, *(edge for node in nodes for edge in operands_of(node))}
     return {output: inlet for output, inlet in inlets.items() if inlet in read}
@@ -155,15 +189,14 @@ def _those_read(
 
 def _samples(workload: Workload, output: Edge) -> int:
     """An output may have several rows for each sample, as that of a language model has."""
-    rows = (shape_of(output) or (1,))[0]
-    given = next((len(tensor) for tensor in tensors_in(workload.inputs) if tensor.dim()), rows)
-    if not shape_of(output).numel():
+    shape = shape_of(output)
+    if not shape.numel():
         raise CurvatureError("The model's output is empty. Give it at least one sample.")
-    return given if given and rows % given == 0 else rows
-
-
-def _device_of(model: nn.Module) -> torch.device:
-    return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
+    rows = (shape or (1,))[0]
+    lengths = [len(tensor) for tensor in tensors_in(workload.inputs) if tensor.dim()]
+    # A vector whose length no input shares is the output for a sample without a batch axis.
+    otherwise = 1 if lengths and len(shape) == 1 else rows
+    return max((length for length in lengths if length and rows % length == 0), default=otherwise)
 
 
 def _require_trainable(loss: Tensor, parameters: dict[Any, Any]) -> None:

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from gradcost.engine.curvature.graph import private
+from gradcost.errors import CurvatureError
 
 
 def _hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
@@ -28,38 +29,68 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
 
 def _embedding(*args: Any, **kwargs: Any) -> Tensor:
     """A sparse gradient cannot be differentiated."""
+    if kwargs.get("scale_grad_by_freq"):
+        raise CurvatureError(
+            "An Embedding has scale_grad_by_freq, so its gradient is not the loss's. Turn it off."
+        )
     return functional.embedding(*args, **{**kwargs, "sparse": False})
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """On a strided input, torch's own is other ops, in which the layer cannot be recognised."""
+    return functional.linear(input.contiguous() if input.dim() > 2 else input, weight, bias)
+
+
+def _rms_norm(
+    input: Tensor, normalized_shape: list[int], weight: Tensor | None = None, eps: Any = None
+) -> Tensor:
+    """The fused kernel's scale would need a rule of its own."""
+    normalised = functional.rms_norm(input, normalized_shape, None, eps)
+    return normalised if weight is None else normalised * weight
 
 
 _SUBSTITUTES: dict[Any, Callable[..., Tensor]] = {
     functional.hardsigmoid: _hardsigmoid,
     private.weight_norm: _weight_norm,
     functional.embedding: _embedding,
+    functional.linear: _linear,
+    functional.rms_norm: _rms_norm,
 }
 
 
-class _Substitutes(TorchFunctionMode):
+class Substitutes(TorchFunctionMode):
+    saw_checkpoint = False
+
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return _SUBSTITUTES.get(func, func)(*args, **(kwargs or {}))
+        func = _SUBSTITUTES.get(func, func)
+        if not private.is_in_checkpoint():
+            return func(*args, **(kwargs or {}))
+        # A checkpoint would run again outside this mode, in every pass. So it is given nothing.
+        self.saw_checkpoint = True
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+            return func(*args, **(kwargs or {}))
 
 
 @contextmanager
-def twice_differentiable(model: nn.Module, device: torch.device) -> Iterator[None]:
+def twice_differentiable(model: nn.Module, fuses_attention: bool = False) -> Iterator[Substitutes]:
     """Fused attention, cuDNN's recurrent layers and compiled code have one derivative only."""
     with ExitStack() as stack:
         stack.enter_context(torch.enable_grad())
-        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-        stack.enter_context(_Substitutes())
+        if not fuses_attention:
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        substitutes = stack.enter_context(Substitutes())
         # Importing the compiler takes a second, and without it nothing can be compiled.
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        if device.type == "cuda" and any(isinstance(m, nn.RNNBase) for m in model.modules()):
+        if device_of(model).type == "cuda" and any(
+            isinstance(m, nn.RNNBase) for m in model.modules()
+        ):
             cudnn = torch.backends.cudnn
             stack.callback(setattr, cudnn, "enabled", cudnn.enabled)
             cudnn.enabled = False
-        yield
+        yield substitutes
 
 
 @contextmanager
@@ -86,6 +117,25 @@ def buffers_spared(model: nn.Module) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def same_forward(model: nn.Module) -> Iterator[None]:
+    """A forward pass in here leaves the random state and the buffers for the next one."""
+    device = device_of(model)
+    with torch.random.fork_rng([device] * (device.type == "cuda")), buffers_spared(model):
+        yield
+
+
+def random_state(model: nn.Module) -> Tensor:
+    device = device_of(model)
+    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
+
+
 def _may_change(buffer: Tensor) -> bool:
     # Large buffers of integers are masks and quantised weights.
-    return buffer.is_floating_point() or buffer.numel() <= 2**16
+    return not nn.parameter.is_lazy(buffer) and (
+        buffer.is_floating_point() or buffer.numel() <= 2**16
+    )

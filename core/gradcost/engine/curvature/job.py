@@ -2,7 +2,6 @@
 
 import gc
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -16,7 +15,7 @@ from gradcost.engine.measure import Measurement
 from gradcost.engine.models import Workload, build_workload
 from gradcost.engine.recorder import claim_gradients, scope, span_for_module
 from gradcost.engine.step import Step
-from gradcost.engine.strategy import Bench, Verdict
+from gradcost.engine.strategy import NO_ROOM_TO_CHECK, Bench, Verdict
 from gradcost.profile import BlockSummary, Check, HbpSummary
 from gradcost.spec import Spec
 from gradcost.spec.strategies import Hbp
@@ -25,7 +24,6 @@ _ONE_PRODUCT = (
     "Exact blocks do their work when they are used. The step builds them, and multiplies the first "
     "one by its gradient. Each further product costs about as much as that one, or less."
 )
-_NO_ROOM = Check(passed=None, max_error=None, note="The check does not fit in the job's memory.")
 
 
 class HbpStep(Step):
@@ -77,8 +75,8 @@ def run_hbp(bench: Bench) -> tuple[Measurement, Verdict]:
     bench.progress("running a first Hessian pass")
     blocks, blocks_bytes = _summarised(bench, strategy)
     bench.progress("checking the blocks against autograd")
-    check = unless_out_of_memory(lambda: _check(bench, strategy)) or _NO_ROOM
-    plain_seconds, plain_peak_bytes = _plain(bench)
+    check = unless_out_of_memory(lambda: _check(bench, strategy)) or NO_ROOM_TO_CHECK
+    plain_seconds, plain_peak_bytes = bench.plain_cost()
     gc.collect()
     measured = bench.measure(HbpStep)
     assert isinstance(measured.step, HbpStep)
@@ -110,16 +108,6 @@ def _check(bench: Bench, strategy: Hbp) -> Check:
     precision = "fp64" if spec.precision == "fp64" else "fp32"
     workload = _built(bench, spec.model_copy(update={"precision": precision})).workload
     return check_blocks(workload, strategy, bench.device.torch)
-
-
-def _plain(bench: Bench) -> tuple[float, int]:
-    gc.collect()
-    request = bench.request.model_copy(update={"tensors_file": None})
-    plain = replace(
-        bench, request=request, progress=lambda text: bench.progress(f"plain step: {text}")
-    )
-    measured = plain.measure(Step)
-    return measured.time.step_seconds, measured.memory.step_peak_bytes
 
 
 def _laid_out_like(parameter: Tensor, gradient: Tensor) -> Tensor:

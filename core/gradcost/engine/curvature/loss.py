@@ -114,10 +114,8 @@ class SuppliedHessian:
 def _is_log_softmax_of(node: private.Node, output: Edge, samples: int) -> bool:
     shape = shape_of(output)
     is_over_output = kind_of(node) == "LogSoftmax" and operands_of(node) == [output]
-    # A negative axis comes back as an unsigned number, which has the same parity.
-    return (
-        is_over_output and len(shape) == 2 and shape[0] == samples and saved(node, "dim") % 2 == 1
-    )
+    is_table = len(shape) == 2 and shape[0] == samples
+    return is_over_output and is_table and private.signed_dim(saved(node, "dim"), 2) == 1
 
 
 def _cross_entropy(probabilities: Tensor, weights: Tensor) -> Tensor:

@@ -84,13 +84,14 @@ def take_step(model: nn.Module, passes: Passes, settings: NewtonStep) -> None:
         names = [*passes.spans, *passes.gradients]
         directions = {name: _direction(name, passes, settings) for name in names}
         rate = settings.lr / (1 - settings.alpha) if settings.alpha < 1 else settings.lr
-        for name, parameter in model.named_parameters():
-            if (direction := directions.get(name)) is not None:
-                with span_for_module("update", name.rpartition(".")[0], "optimizer"):
-                    if isinstance(direction, Product):
-                        parameter.addmm_(*direction, alpha=-rate)
-                    else:
-                        parameter.sub_(direction, alpha=rate)
+        parameters = dict(model.named_parameters())
+        # Spans come first, because a layer's inputs may be a parameter themselves.
+        for name, direction in directions.items():
+            with span_for_module("update", name.rpartition(".")[0], "optimizer"):
+                if isinstance(direction, Product):
+                    parameters[name].addmm_(*direction, alpha=-rate)
+                else:
+                    parameters[name].sub_(direction, alpha=rate)
 
 
 def _direction(name: str, passes: Passes, settings: NewtonStep) -> Tensor | Product:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 _C: Any = torch._C
 _VERSIONING = _C.DispatchKey.ADInplaceOrView
@@ -22,17 +21,6 @@ COMPILED_NODE = "CompiledFunctionBackward"
 
 _CLASSES = (Tensor, torch.nn.Parameter)
 _plain_keys: dict[int, bool] = {}
-
-
-class EagerMode(TorchDispatchMode):
-    """For use under the compiler's stance `force_eager`, so no op pays for turning dynamo off."""
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
 
 def is_plain(tensor: Tensor) -> bool:

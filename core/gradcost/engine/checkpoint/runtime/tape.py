@@ -28,6 +28,7 @@ from gradcost.engine.checkpoint.runtime.ops import (
 from gradcost.engine.checkpoint.runtime.places import Places
 from gradcost.engine.checkpoint.runtime.storages import Storages
 from gradcost.engine.checkpoint.runtime.values import Recipe, Value
+from gradcost.engine.eager_mode import EagerMode
 
 # How often an op's outputs are dropped, and by how many ops a repeat of it is put off.
 Choice = tuple[int, int]
@@ -40,7 +41,7 @@ class Choices(NamedTuple):
     stretch_bytes: int | None
 
 
-class Tape(private.EagerMode):
+class Tape(EagerMode):
     def __init__(self, choices: Choices, paths: Mapping[nn.Module, str]) -> None:
         super().__init__()
         self.places = Places(paths)

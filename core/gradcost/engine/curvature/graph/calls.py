@@ -19,6 +19,7 @@ class ModuleCall:
     path: str
     class_name: str
     has_children: bool
+    is_recurrent: bool = False
 
     def __str__(self) -> str:
         return f"{self.path or 'the model'} ({self.class_name})"
@@ -48,7 +49,8 @@ class ModuleCalls:
     def _enter(self, module: nn.Module, _: Any) -> None:
         if self._is_ours(module):
             path, name = self._paths[id(module)], type(module).__name__
-            self._open.append(ModuleCall(path, name, private.has_children(module)))
+            is_recurrent = isinstance(module, nn.RNNBase)
+            self._open.append(ModuleCall(path, name, private.has_children(module), is_recurrent))
             self._note()
 
     def _leave(self, module: nn.Module, *_: Any) -> None:

@@ -45,3 +45,5 @@ NOT_POINTWISE = (
 )
 
 FLAT = FIXED_MAPS | PIECEWISE_LINEAR | set(MAX_POOLS) | _kinds("AccumulateGrad Cat Embedding Stack")
+
+LINEAR = FIXED_MAPS | _kinds("Add Cat Gather Index MaskedFill Neg NllLoss NllLoss2D Sub")

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from gradcost.engine.curvature.graph import kinds
 from gradcost.engine.curvature.graph.calls import ModuleCalls
-from gradcost.engine.curvature.graph.private import CUSTOM, LEAF, Node, kind_of
+from gradcost.engine.curvature.graph.private import CUSTOM, LEAF, Node, dtype_of, kind_of
 from gradcost.errors import CurvatureError
 
 # One tensor of the forward pass: the node of the op that made it, and which result it was.
@@ -27,6 +28,13 @@ def edge_of(tensor: Tensor) -> Edge:
 
 def operands_of(node: Node) -> list[Edge | None]:
     return [None if behind is None else Edge(behind, i) for behind, i in node.next_functions]
+
+
+def is_linear(node: Node) -> bool:
+    """By its name, and in all of its differentiable operands together."""
+    kind, (first, *others) = kind_of(node), operands_of(node) or [None]
+    is_scaling = (kind == "Mul" and not first) or (kind in ("Mul", "Div") and not any(others))
+    return kind in kinds.LINEAR or is_scaling
 
 
 def pull(
@@ -70,13 +78,14 @@ class Network:
         outputs: list[Edge],
         parameters: Mapping[str, Tensor],
         calls: ModuleCalls,
+        device: torch.device,
         roots: list[Tensor],
     ) -> None:
         self.parameters = parameters
         self.calls = calls
-        self.device = roots[0].device
-        # A custom function's node lives only as long as a tensor or another node holds it.
-        self._roots = roots
+        self.device = device
+        # These keep the graph, a custom function's nodes included, without the outputs' values.
+        self._roots = list(map(torch.autograd.graph.get_gradient_edge, roots))
         # The parameters that are used, by their nodes.
         self.leaves: dict[Node, str] = {}
         # An operand that depends on no trainable parameter is data, and None.
@@ -94,6 +103,9 @@ class Network:
 
     def title(self, node: Node) -> str:
         return f"{self.calls.maker_of(node)}, in its op {node.name().partition('Backward')[0]}"
+
+    def complex_node(self) -> Node | None:
+        return next((node for node in self.order if dtype_of(Edge(node, 0)).is_complex), None)
 
     @cached_property
     def position(self) -> dict[Node, int]:

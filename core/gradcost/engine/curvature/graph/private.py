@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
+from torch.nn.modules.batchnorm import _BatchNorm
 
 # A backward node. Its "inputs" are the gradients of what its forward op put out.
 Node = Any
@@ -14,6 +15,7 @@ Node = Any
 CUSTOM = "a custom autograd.Function"
 LEAF = "AccumulateGrad"
 
+BatchNorm = _BatchNorm
 weight_norm = torch._weight_norm
 next_sequence_number = torch._C._autograd._get_sequence_nr
 
@@ -39,6 +41,11 @@ def saved(node: Node, name: str) -> Any:
     return getattr(node, f"_saved_{name}")
 
 
+def signed_dim(dim: int, rank: int) -> int:
+    """A saved axis, counted from the first. torch hands a negative one back unsigned."""
+    return (dim - 2**64 if dim >= 2**63 else dim) % rank
+
+
 def shape_of(edge: GradientEdge) -> torch.Size:
     return torch.Size(edge.node._input_metadata[edge.output_nr].shape)
 
@@ -62,6 +69,15 @@ def partials(node: Node, gradients: list[Tensor | None]) -> list[Tensor | None]:
     # `backward` answers for every argument, but only tensors have an edge.
     needed = (r for r, needs in zip(results, any_node.needs_input_grad, strict=False) if needs)
     return [None if behind is None else next(needed) for behind, _ in any_node.next_functions]
+
+
+def is_in_checkpoint() -> bool:
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
+def has_saved_for_itself(node: Node) -> bool:
+    return kind_of(node) == CUSTOM and bool(node._raw_saved_tensors)
 
 
 def has_gradient_hooks(parameter: Tensor) -> bool:

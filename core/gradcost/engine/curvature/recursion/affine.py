@@ -49,6 +49,9 @@ class _Affine(Layer):
             subject = self.setting.subject(self._bias.name)
             yield Dense(subject, self._over_positions(matrix, subject.shape[0]).to(subject.dtype))
 
+    def output_factor(self, matrix: Tensor) -> Tensor:
+        return self._over_positions(matrix, shape_of(self.output)[1])
+
     def kept_entries(self) -> int:
         return self.outputs**2 if self._weight or self._bias else 0
 

@@ -107,9 +107,14 @@ def _refuse_batch_statistics(network: Network, node: Node, samples: int) -> None
 def _refuse_mixing(setting: Setting, output: Edge, edge: Edge, nodes: list[Node]) -> None:
     """A weight that is computed, as by weight norm, reaches all samples too. It is no data."""
     network, samples = setting.network, setting.samples
-    behind = (Edge(node, 0) for node in nodes if network.is_behind(node, edge.node))
+    behind = [Edge(node, 0) for node in nodes if network.is_behind(node, edge.node)]
     affine = filter(None, (affine_at(setting, end) for end in behind))
-    is_data = shape_of(edge)[0] == samples and any(layer.input is None for layer in affine)
+    # An embedding of positions has no axis for the samples.
+    is_like_output = len(shape_of(edge)) == len(shape_of(output))
+    is_data = shape_of(edge)[0] == samples and (
+        any(layer.input is None for layer in affine)
+        or (is_like_output and any(kind_of(end.node) == "Embedding" for end in behind))
+    )
     if is_data and probes.mixes(output, edge, samples, network.device):
         raise CurvatureError(
             f"{network.calls.maker_of(output.node)} mixes the samples, which are taken to lie "

@@ -53,6 +53,9 @@ class Layer(ABC):
     def blocks(self, matrix: Tensor) -> Iterator[Block]:
         return iter(())
 
+    def output_factor(self, matrix: Tensor) -> Tensor | None:
+        return None
+
     def span(self, matrix: Tensor) -> Span | None:
         return None
 

@@ -9,6 +9,7 @@ from gradcost.engine.curvature.blocks.base import Block
 from gradcost.engine.curvature.blocks.span import Span
 from gradcost.engine.curvature.evaluation import Evaluation
 from gradcost.engine.curvature.graph.network import Edge
+from gradcost.engine.curvature.graph.private import Node
 from gradcost.engine.curvature.recursion.chain import layers_of
 from gradcost.engine.curvature.recursion.layer import Layer, Setting
 from gradcost.engine.curvature.room import matrix_words, require_room
@@ -40,11 +41,7 @@ class Recursion:
 
     def blocks(self, gradients: dict[Edge, Tensor]) -> Iterator[Block]:
         """Runs once. It lets go of each layer and each gradient when it is past them."""
-        evaluation = self._evaluation
-        assert evaluation.hessian
-        with scope("loss Hessian"):
-            matrix = evaluation.hessian.summed(evaluation.samples, self._dtype)
-        matrix = matrix.to(evaluation.network.device).contiguous()
+        matrix = self._loss_hessian()
         while self._layers:
             layer = self._layers.pop(0)
             if layer.needs_gradient:
@@ -56,6 +53,24 @@ class Recursion:
                 if layer.input is not None:
                     matrix = layer.pull(matrix)
             yield from found
+
+    def output_factors(self) -> Iterator[tuple[Node, Tensor]]:
+        """In place of `blocks`: H at each Linear and convolution op, summed over positions."""
+        matrix = self._loss_hessian()
+        for layer in self._layers:
+            with span_for_module(f"hbp {layer.call.class_name}", layer.call.path, "curvature"):
+                factor = layer.output_factor(matrix)
+                if layer.input is not None:
+                    matrix = layer.pull(matrix)
+            if factor is not None:
+                yield layer.output.node, factor
+
+    def _loss_hessian(self) -> Tensor:
+        evaluation = self._evaluation
+        assert evaluation.hessian
+        with scope("loss Hessian"):
+            matrix = evaluation.hessian.summed(evaluation.samples, self._dtype)
+        return matrix.to(evaluation.network.device).contiguous()
 
     def _require_room(self) -> None:
         kept = 0

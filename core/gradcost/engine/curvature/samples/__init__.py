@@ -1,0 +1,1 @@
+"""Per-sample gradients, curvature diagonals and Kronecker factors, on any graph."""

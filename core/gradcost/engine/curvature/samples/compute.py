@@ -1,0 +1,187 @@
+"""Per-sample and curvature quantities of an unmodified model."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from gradcost.engine.curvature.backprop import LossFunction, workload_of
+from gradcost.engine.curvature.evaluation import evaluate
+from gradcost.engine.curvature.forward import (
+    buffers_spared,
+    device_of,
+    plain_arithmetic,
+    random_state,
+)
+from gradcost.engine.curvature.graph.private import BatchNorm
+from gradcost.engine.curvature.samples.budget import needs_of, tile_within
+from gradcost.engine.curvature.samples.factors import covered
+from gradcost.engine.curvature.samples.gather import Gathering, Values
+from gradcost.engine.curvature.samples.layout import Layout
+from gradcost.engine.curvature.samples.piece import OneByOneError, Piece
+from gradcost.engine.curvature.samples.results import QuantityResults
+from gradcost.engine.curvature.samples.routes import Routes
+from gradcost.engine.curvature.samples.slicing import (
+    Share,
+    loss_weights,
+    picked,
+    require_independent_samples,
+    samples_in,
+    share_of,
+    slices,
+)
+from gradcost.engine.curvature.samples.table import KRONECKERS, TABLE
+from gradcost.engine.models.workload import Workload
+from gradcost.engine.recorder import scope
+from gradcost.errors import BudgetError, CurvatureError
+from gradcost.spec.root import parse_section
+from gradcost.spec.strategies import Quantities, Quantity, budget_bytes
+from gradcost.units import format_bytes
+
+# Entries of per-sample gradients at a time: what a CPU's cache holds, and what keeps a GPU busy.
+_TILES = {"cpu": 2**18, "cuda": 2**24}
+
+_NO_FACTORS = "It is no weight or bias that one Linear layer or ungrouped convolution alone reads."
+_NO_LINK = "kfra takes its layer as a part of a larger one, such as a residual block."
+
+
+class Slicing(NamedTuple):
+    size: int
+    tile: int
+
+
+def quantities(
+    model: nn.Module,
+    loss_fn: LossFunction | None,
+    x: Any,
+    y: Any,
+    names: Sequence[Quantity] | Quantity,
+    *,
+    mc_samples: int = 1,
+    step_budget: int | str | None = None,
+) -> QuantityResults:
+    """Quantities of `loss_fn(model(x), y)` for each trainable parameter.
+
+        q = gradcost.quantities(model, loss_fn, x, y, ["diag_ggn", "variance"])
+        q["diag_ggn"]["0.weight"]
+
+    `x` may be a tuple or a dict of arguments. `loss_fn` is None for a model that computes its own
+    loss. The model, its buffers and every `.grad` stay as they were.
+    """
+    fields = {"names": names, "mc_samples": mc_samples, "step_budget": step_budget}
+    request = parse_section(Quantities, fields)
+    workload = workload_of(model, loss_fn, x, y)
+    require_running_statistics(model)
+    return compute(workload, request, slicing_for(workload, request))
+
+
+def require_running_statistics(model: nn.Module) -> None:
+    for path, module in model.named_modules():
+        if isinstance(module, BatchNorm) and (module.training or module.running_mean is None):
+            raise CurvatureError(
+                f"{path or 'The model'} ({type(module).__name__}) normalises by the statistics of "
+                "the batch, which couples the samples, so they have no gradients of their own. Put "
+                "it in eval mode (eval_mode: true), with running statistics, or use GroupNorm."
+            )
+
+
+def unsliced(workload: Workload) -> Slicing:
+    return Slicing(samples_in(workload), _TILES.get(device_of(workload.model).type, _TILES["cpu"]))
+
+
+def slicing_for(workload: Workload, request: Quantities) -> Slicing:
+    samples, tile = unsliced(workload)
+    if request.step_budget is None:
+        return Slicing(samples, tile)
+    needs = needs_of(workload, request.names)
+    budget = budget_bytes(request.step_budget, needs.plain_peak_bytes)
+    tile = tile_within(budget, tile)
+    least = samples if "kfra" in request.names else 1
+    if (size := needs.samples_within(budget, tile)) < least:
+        lowest = needs.peak_bytes(least, 0) * 8 // 7 + 512
+        how = "kfra takes the batch in one piece, which" if least > 1 else "One sample at a time"
+        raise BudgetError(
+            f"step_budget is {format_bytes(budget)}. {how} may need {format_bytes(lowest)} "
+            f"({lowest:,} bytes), with the results. Use that much, or ask for less.",
+            lowest,
+        )
+    return Slicing(min(size, samples), tile)
+
+
+def compute(
+    workload: Workload, request: Quantities, slicing: Slicing, seed: int | None = None
+) -> QuantityResults:
+    """`seed` is for Monte Carlo columns, and is drawn from torch's generator if they need one."""
+    if seed is None:
+        is_sampled = any(TABLE[name].feed == "sampled" for name in request.names)
+        seed = int(torch.randint(2**62, (), device="cpu")) if is_sampled else 0
+    with buffers_spared(workload.model):
+        try:
+            return _in_slices(workload, request, slicing, seed, "The model")
+        except OneByOneError as error:
+            suspect = str(error)
+        return _in_slices(workload, request, slicing._replace(size=1), seed, suspect)
+
+
+def _in_slices(
+    workload: Workload, request: Quantities, slicing: Slicing, seed: int, suspect: str
+) -> QuantityResults:
+    samples, names = samples_in(workload), request.names
+    is_whole, before = slicing.size == samples, random_state(workload.model)
+    if not is_whole:
+        require_independent_samples(workload, suspect)
+    gathering, weights, losses, divisor = None, None, [], 0.0
+    for index, part in enumerate(slices(samples, slicing.size)):
+        piece = Piece(
+            workload if is_whole else picked(workload, part),
+            part.stop - part.start,
+            names,
+            slicing.tile,
+        )
+        share = Share(1, False) if is_whole else share_of(piece.evaluation, piece.samples)
+        if share is None:
+            weights = weights or loss_weights(workload, slicing.size)
+            share = Share(weights[index], False)
+        weight = share.weight
+        divisor += weight * share.is_of_mean
+        gathering = gathering or Gathering(piece, request, samples, seed)
+        with plain_arithmetic(piece.network.device):
+            gathering.add(piece, part.start, weight)
+            # A slice that has only ignored labels has no loss.
+            loss = piece.evaluation.loss.detach().reshape(())
+            losses.append(loss * weight if weight else torch.zeros_like(loss))
+        evaluation = piece.evaluation if is_whole and "kfra" in names else None
+        del piece
+    assert gathering is not None
+    if "kfra" in names:
+        if not is_whole and not torch.equal(before, random_state(workload.model)):
+            raise CurvatureError(
+                "kfra takes the batch in one piece, but this model has to be taken in slices, so "
+                "they would see different dropout masks. Put the model in eval mode."
+            )
+        evaluation = evaluation or evaluate(workload, cut=True)
+        network = evaluation.network
+        with plain_arithmetic(network.device), scope("kfra", phase="curvature"):
+            taps = covered(network, Routes(network, Layout(network, 1)))
+            gathering.factors.add_recursion(evaluation, {name: tap.node for name, tap in taps})
+    scale = 1 / divisor if divisor else 1.0
+    with scope("quantities", phase="curvature"):
+        values = gathering.values(scale)
+    return QuantityResults(
+        _values=values,
+        loss=torch.stack(losses).sum() * scale,
+        skipped=_skipped(values, gathering),
+        paths=gathering.paths,
+        slice_size=slicing.size,
+        backward_passes=gathering.passes,
+    )
+
+
+def _skipped(values: Values, gathering: Gathering) -> dict[str, str]:
+    factored = [values[name] for name in KRONECKERS if name in values]
+    return {
+        name: _NO_LINK if gathering.factors.covers(name) else _NO_FACTORS
+        for name in gathering.paths
+        if not all(name in found for found in factored)
+    }

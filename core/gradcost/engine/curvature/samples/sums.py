@@ -1,0 +1,292 @@
+"""What is kept of one parameter's per-sample gradients, which pass by a tile at a time."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradcost.engine.curvature.blocks.base import Subject
+
+# A difference of moments that is this share of the larger has lost a digit or two, and no more.
+_SAFE_SHARE = 0.01
+_LONG_ROW = 2**14
+
+
+class Place(NamedTuple):
+    """Where per-sample gradients come from."""
+
+    # The first sample's index in the whole batch.
+    start: int
+    # Of the loss Hessian's root.
+    column: int = 0
+    # What each sample's square is multiplied by.
+    weights: Tensor | None = None
+
+    def within(self, part: slice) -> "Place":
+        weights = None if self.weights is None else self.weights[part]
+        return Place(self.start + part.start, self.column, weights)
+
+    def samples(self, count: int) -> slice:
+        return slice(self.start, self.start + count)
+
+
+class Outer(NamedTuple):
+    """Each sample's gradient of a weight [out, in] is the outer product of these rows."""
+
+    slopes: Tensor
+    inputs: Tensor
+    # The weight is [in, out].
+    is_flipped: bool
+
+    def sides(self) -> tuple[Tensor, Tensor]:
+        return (self.inputs, self.slopes) if self.is_flipped else (self.slopes, self.inputs)
+
+
+class Sum(ABC):
+    def __init__(self, subject: Subject, samples: int, columns: int, tile: int) -> None:
+        self._subject, self._samples, self._columns, self._tile = subject, samples, columns, tile
+        self._held: Tensor | None = None
+
+    @staticmethod
+    def entries(size: int, samples: int, columns: int) -> int:
+        """Of the result, for a parameter of this size."""
+        return size
+
+    @abstractmethod
+    def add(self, rows: Tensor, at: Place) -> None: ...
+
+    @abstractmethod
+    def add_outer(self, outer: Outer, at: Place) -> None: ...
+
+    def end_slice(self) -> None:  # noqa: B027
+        """The passes over these samples are done."""
+
+    def result(self) -> Tensor:
+        held, self._held = self._total(), None
+        return held.contiguous()
+
+    def _shape(self) -> tuple[int, ...]:
+        return self._subject.shape
+
+    def _total(self, like: Tensor | None = None) -> Tensor:
+        """`like` gives it the strides in which the tiles come."""
+        if self._held is None:
+            self._held = (
+                self._subject.zeros(*self._shape()) if like is None else torch.zeros_like(like)
+            )
+        return self._held
+
+
+class Total(Sum):
+    def add(self, rows: Tensor, at: Place) -> None:
+        self._total().add_(rows[0] if len(rows) == 1 else rows.sum(0))
+
+    def add_outer(self, outer: Outer, at: Place) -> None:
+        left, right = outer.sides()
+        self._total().addmm_(left.T, right)
+
+
+class Stack(Sum):
+    @staticmethod
+    def entries(size: int, samples: int, columns: int) -> int:
+        return samples * size
+
+    def add(self, rows: Tensor, at: Place) -> None:
+        self._into(at, len(rows)).copy_(rows)
+
+    def add_outer(self, outer: Outer, at: Place) -> None:
+        left, right = outer.sides()
+        if self._held is None and len(left) == self._samples:
+            self._begin_unwritten()
+        torch.mul(left[:, :, None], right[:, None], out=self._into(at, len(left)))
+
+    def _begin_unwritten(self) -> None:
+        _, _, dtype, device = self._subject
+        self._held = torch.empty(self._shape(), dtype=dtype, device=device)
+
+    def _shape(self) -> tuple[int, ...]:
+        return self._samples, *self._subject.shape
+
+    def _into(self, at: Place, count: int) -> Tensor:
+        return self._total()[at.samples(count)]
+
+
+class StackByColumn(Stack):
+    @staticmethod
+    def entries(size: int, samples: int, columns: int) -> int:
+        return columns * samples * size
+
+    def _shape(self) -> tuple[int, ...]:
+        return self._columns, *super()._shape()
+
+    def _into(self, at: Place, count: int) -> Tensor:
+        return self._total()[at.column, at.samples(count)]
+
+
+class Norms(Sum):
+    @staticmethod
+    def entries(size: int, samples: int, columns: int) -> int:
+        return samples
+
+    def add(self, rows: Tensor, at: Place) -> None:
+        self._total()[at.samples(len(rows))] = (
+            rows[..., None].square().sum(list(range(1, rows.dim() + 1)))
+        )
+
+    def add_outer(self, outer: Outer, at: Place) -> None:
+        left, right = (torch.linalg.vector_norm(side, dim=1) for side in outer.sides())
+        self._total()[at.samples(len(left))] = left.mul_(right).square_()
+
+    def _shape(self) -> tuple[int, ...]:
+        return (self._samples,)
+
+
+class Squares(Sum):
+    """Of outer products, only the slopes change from pass to pass. Their squares are summed."""
+
+    _waiting: tuple[Outer, Place] | None = None
+
+    def add(self, rows: Tensor, at: Place) -> None:
+        if _goes_by_rows(rows) and at.weights is None:
+            for row in rows:
+                self._total(row).addcmul_(row, row)
+        else:
+            self.add_squares(_weighted(rows.square(), at), at)
+
+    def add_outer(self, outer: Outer, at: Place) -> None:
+        self.add_squared_slopes(outer._replace(slopes=_weighted(outer.slopes.square(), at)), at)
+
+    def add_squares(self, squares: Tensor, at: Place) -> None:
+        self._total(squares[0]).add_(squares.sum(0))
+
+    def add_squared_slopes(self, outer: Outer, at: Place) -> None:
+        if self._waiting is None:
+            self._waiting = outer._replace(slopes=outer.slopes.clone()), at
+        else:
+            self._waiting[0].slopes.add_(outer.slopes)
+
+    def end_slice(self) -> None:
+        if self._waiting is not None:
+            (outer, at), self._waiting = self._waiting, None
+            self._add_products(*outer._replace(inputs=outer.inputs.square()).sides(), at)
+
+    def _add_products(self, left: Tensor, right: Tensor, at: Place) -> None:
+        if self._held is None:
+            self._held = left.T @ right
+        else:
+            self._held.addmm_(left.T, right)
+
+
+class SquaresBySample(Squares):
+    @staticmethod
+    def entries(size: int, samples: int, columns: int) -> int:
+        return samples * size
+
+    def add(self, rows: Tensor, at: Place) -> None:
+        other = rows if at.weights is None else _weighted(rows.clone(), at)
+        self._total()[at.samples(len(rows))].addcmul_(rows, other)
+
+    def add_squares(self, squares: Tensor, at: Place) -> None:
+        self._total()[at.samples(len(squares))].add_(squares)
+
+    def _add_products(self, left: Tensor, right: Tensor, at: Place) -> None:
+        if self._held is None and len(left) == self._samples:
+            self._held = (left[:, :, None] * right[:, None]).contiguous()
+        else:
+            self._total()[at.samples(len(left))].addcmul_(left[:, :, None], right[:, None])
+
+    def _shape(self) -> tuple[int, ...]:
+        return self._samples, *self._subject.shape
+
+
+class Variance(Sum):
+    """Centred before squaring, and merged by the rule of Chan, Golub and LeVeque."""
+
+    _count = 0
+    _mean: Tensor | None = None
+
+    def add(self, rows: Tensor, at: Place) -> None:
+        if _goes_by_rows(rows):
+            self._add_one_by_one(rows)
+        else:
+            self._merge(slice(None), *_moments(rows), len(rows))
+            self._count += len(rows)
+        self._drop_mean()
+
+    def add_outer(self, outer: Outer, at: Place) -> None:
+        left, right = outer.sides()
+        count, squares = len(left), right.square()
+        is_whole = count == self._samples
+        for part in parts(left.shape[1], right.shape[1], self._tile):
+            mean, spread = self._of_products(left[:, part], right, squares)
+            if is_whole:
+                self._total()[part] = spread
+            else:
+                self._merge(part, mean, spread, count)
+        self._count += count
+        self._drop_mean()
+
+    def result(self) -> Tensor:
+        if self._mean is not None:
+            # The parameter took no part in the other samples.
+            self._merge(
+                slice(None), torch.zeros_like(self._mean), None, self._samples - self._count
+            )
+        return super().result().div_(self._samples)
+
+    def _add_one_by_one(self, rows: Tensor) -> None:
+        spread, gap = self._total(rows[0]), torch.empty_like(rows[0])
+        if self._mean is None:
+            self._mean = torch.zeros_like(spread)
+        for row in rows:
+            self._count += 1
+            self._mean.add_(torch.sub(row, self._mean, out=gap), alpha=1 / self._count)
+            spread.addcmul_(gap, gap, value=1 - 1 / self._count)
+
+    def _of_products(self, left: Tensor, right: Tensor, squares: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean, and the sum of squares about it."""
+        count = len(left)
+        mean, second = (left.T / count) @ right, left.square().T @ squares
+        margin = second.mul_(1 - _SAFE_SHARE).addcmul_(mean, mean, value=-count)
+        lost = (margin.amin(1) < 0).nonzero()[:, 0]
+        spread = margin.addcmul_(mean, mean, value=count * _SAFE_SHARE).div_(1 - _SAFE_SHARE)
+        for part in parts(len(lost), right.numel(), self._tile):
+            rows = lost[part]
+            spread[rows] = _moments(left[:, rows, None] * right[:, None])[1] if count > 1 else 0
+        return mean, spread
+
+    def _merge(self, part: slice, mean: Tensor, spread: Tensor | None, count: int) -> None:
+        total = self._total(mean if part == slice(None) else None)
+        if self._mean is None:
+            self._mean = torch.zeros_like(total)
+        ours, spreads = (t if part == slice(None) else t[part] for t in (self._mean, total))
+        gap, share = mean - ours, count / (self._count + count)
+        ours.add_(gap, alpha=share)
+        spreads.addcmul_(gap, gap, value=self._count * share)
+        if spread is not None:
+            spreads.add_(spread)
+
+    def _drop_mean(self) -> None:
+        if self._count == self._samples:
+            self._mean = None
+
+
+def _goes_by_rows(rows: Tensor) -> bool:
+    """On a CPU, summing a few long rows along their first axis is slower than a loop over them."""
+    return len(rows) <= 2 or (rows.is_cpu and rows.numel() >= _LONG_ROW * len(rows))
+
+
+def _moments(rows: Tensor) -> tuple[Tensor, Tensor]:
+    mean = rows.mean(0)
+    return mean, (rows - mean).square_().sum(0)
+
+
+def _weighted(rows: Tensor, at: Place) -> Tensor:
+    return rows if at.weights is None else rows.mul_(at.weights.view(-1, *[1] * (rows.dim() - 1)))
+
+
+def parts(count: int, entries_each: int, tile: int) -> Iterator[slice]:
+    step = max(1, tile // max(1, entries_each))
+    return (slice(start, start + step) for start in range(0, count, step))
