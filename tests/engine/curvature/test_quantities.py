@@ -272,3 +272,58 @@ def test_a_fused_lstm_takes_the_general_path_to_the_same_results():
         results.paths["1.layer.weight_hh_l0"] == "general" and results.paths["0.bias"] == "linear"
     )
     torch.testing.assert_close(dict(results), expected, rtol=1e-3, atol=1e-10, check_dtype=False)
+
+
+def test_the_root_has_zero_columns_at_a_position_that_every_sample_ignores():
+    model, x = nn.Sequential(nn.Linear(3, 6), nn.Unflatten(1, (3, 2))), torch.randn(4, 3)
+    y = torch.tensor([-100, 1]).expand(4, 2)
+    # This fills new tensors with NaN.
+    torch.use_deterministic_algorithms(True)
+    try:
+        roots = gradcost.quantities(model, F.cross_entropy, x, y, "sqrt_ggn")["sqrt_ggn"][
+            "0.weight"
+        ]
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert roots[:3].eq(0).all() and roots[3:].isfinite().all() and roots[3:].any()
+
+
+def _masked(loss):
+    return lambda out, y: loss(out[y[:, None] >= torch.arange(3)], out.new_ones(int((y + 1).sum())))
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        _masked(F.mse_loss),
+        _masked(F.binary_cross_entropy_with_logits),
+        lambda out, y: F.cross_entropy(out, y, 1 / y.bincount(minlength=3).clamp_min(1).double()),
+    ],
+)
+def test_a_loss_that_counts_or_weighs_by_its_labels_is_right_in_slices(loss):
+    for make in (chains.with_activation("Tanh"), GENERAL["bare matrix"]):
+        model, _, x, _ = chain(make, samples=4)
+        case = model, loss, x, torch.tensor([0, 0, 0, 2])
+        assert_match(gradcost.quantities(*case, FIRST_ORDER + GAUSS_NEWTON), brute_force(*case))
+
+
+def test_slices_refuse_what_couples_the_samples_outside_the_graph():
+    model, loss, x, y = chain(GENERAL["bare matrix"], samples=4)
+    for root in (torch.sqrt, torch.log):
+        with pytest.raises(gradcost.CurvatureError, match="The loss couples"):
+            gradcost.quantities(
+                model, lambda o, y, f=root: f(loss(o, y)), x, y, "grad", step_budget=10**9
+            )
+    x[:3, 0, 0] = 50
+    with pytest.raises(gradcost.CurvatureError, match="couples the samples"):
+        gradcost.quantities(model.insert(0, Apply(lambda x: 20 * x / x.max())), loss, x, y, "grad")
+    model[0] = Apply(lambda x: x.view(4, 3, 2))
+    with pytest.raises(gradcost.CurvatureError, match="fails on one"):
+        gradcost.quantities(model, loss, x, y, "grad")
+
+
+@pytest.mark.filterwarnings("ignore:Using a target size")
+def test_a_squeezed_output_is_right_one_sample_at_a_time():
+    model, _, x, y = chain(GENERAL["bare matrix"])
+    case = model.extend([nn.Linear(3, 1).double(), Apply(torch.squeeze)]), F.mse_loss, x, y.double()
+    assert_match(gradcost.quantities(*case, FIRST_ORDER + GAUSS_NEWTON), brute_force(*case))

@@ -1,6 +1,7 @@
 """Budgets, leaks and jobs of the quantities strategy."""
 
 import gc
+from functools import partial
 
 import pytest
 import torch
@@ -142,3 +143,15 @@ def test_a_wrong_rule_fails_the_check(monkeypatch, name):
         monkeypatch.setattr(terms, "_broadcast", lambda *args: 1.05 * broadcast(*args))
     failure = result_of(CONVNET, strategy={"kind": "quantities", "names": name}).failure
     assert failure.kind == "check_failed" and f"{name} of " in failure.message
+
+
+@pytest.mark.parametrize("name", ["kfra", "variance"])
+def test_the_lowest_budget_covers_the_recursions_matrices_and_frozen_filters(name):
+    layers = [nn.Conv2d(3, 64, 7), nn.Conv2d(64, 256, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+    model = nn.Sequential(*layers).requires_grad_(name == "kfra").append(nn.Linear(256, 3))
+    batch = torch.randn(16, 3, 10, 10), torch.zeros(16).long()
+    run = partial(gradcost.quantities, model, F.cross_entropy, *batch, name)
+    with pytest.raises(gradcost.BudgetError) as refusal:
+        run(step_budget=1)
+    for budget in (refusal.value.lowest_peak_bytes, 3 * refusal.value.lowest_peak_bytes):
+        assert step_peak_bytes(partial(run, step_budget=budget)) <= budget

@@ -41,10 +41,7 @@ def check_blocks(workload: Workload, curvature: Curvature, device: torch.device)
             actual = _our_products(workload, curvature, vectors)
             twice = _our_products(workload, curvature, actual)
     except (CurvatureError, ValueError, RuntimeError) as error:
-        if is_out_of_memory(error):
-            raise
-        note = f"The model cannot be held against autograd. {str(error)[:400]}"
-        return Check(passed=None, max_error=None, note=note)
+        return unchecked(error)
     # A product that cancels to nothing is all rounding, so it is held against the largest.
     floor = eps**0.5 * max(_size(product) for product in expected.values())
     errors = {}
@@ -61,6 +58,14 @@ def check_blocks(workload: Workload, curvature: Curvature, device: torch.device)
         note = f"The block of {worst} is off by {errors[worst]:.2g} of its size, or not symmetric."
         return Check(passed=False, max_error=errors[worst], note=note)
     return Check(passed=True, max_error=errors[worst], note=_agreement(curvature, len(errors)))
+
+
+def unchecked(error: Exception) -> Check:
+    """For a model that does not run on a smaller batch, or has no second derivative."""
+    if is_out_of_memory(error):
+        raise error
+    note = f"The model cannot be held against autograd. {str(error)[:400]}"
+    return Check(passed=None, max_error=None, note=note)
 
 
 def _agreement(curvature: Curvature, count: int) -> str:

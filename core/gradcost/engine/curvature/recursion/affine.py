@@ -40,6 +40,10 @@ class _Affine(Layer):
         super().__init__(setting, output, input)
         self._weight, self._bias = weight, bias
         self._averages = setting.curvature.average_parameter_jacobian
+        self._prepare()
+
+    def _prepare(self) -> None:
+        """Decide what else the layer needs."""
 
     def blocks(self, matrix: Tensor) -> Iterator[Block]:
         if self._weight:
@@ -70,15 +74,8 @@ class _Affine(Layer):
 class Linear(_Affine):
     """A sample may have several rows, as the positions of a sequence are."""
 
-    def __init__(
-        self,
-        setting: Setting,
-        output: Edge,
-        input: Edge | None,
-        weight: Operand | None,
-        bias: Operand | None,
-    ) -> None:
-        super().__init__(setting, output, input, weight, bias)
+    def _prepare(self) -> None:
+        setting, output, weight = self.setting, self.output, self._weight
         if setting.with_spans and weight and weight.is_transposed:
             (rows, width), parameter = (
                 self._saved_inputs().shape,

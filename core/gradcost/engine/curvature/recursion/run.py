@@ -11,7 +11,7 @@ from gradcost.engine.curvature.evaluation import Evaluation
 from gradcost.engine.curvature.graph.network import Edge
 from gradcost.engine.curvature.graph.private import Node
 from gradcost.engine.curvature.recursion.chain import layers_of
-from gradcost.engine.curvature.recursion.layer import Layer, Setting
+from gradcost.engine.curvature.recursion.layer import Setting
 from gradcost.engine.curvature.room import matrix_words, require_room
 from gradcost.engine.recorder import scope, span_for_module
 from gradcost.spec.strategies import Curvature
@@ -33,6 +33,7 @@ class Recursion:
         self.spans: dict[str, Span] = {}
         is_double = any(p.dtype == torch.float64 for p in network.parameters.values())
         self._dtype = torch.float64 if is_double else torch.float32
+        self.needed_bytes = self._most_entries() * self._dtype.itemsize
         self._require_room()
 
     def edges(self) -> list[Edge]:
@@ -72,14 +73,15 @@ class Recursion:
             matrix = evaluation.hessian.summed(evaluation.samples, self._dtype)
         return matrix.to(evaluation.network.device).contiguous()
 
-    def _require_room(self) -> None:
-        kept = 0
-        needs: list[tuple[int, Layer]] = []
+    def _most_entries(self) -> int:
+        kept = most = 0
         for layer in self._layers:
-            needs.append((kept + layer.outputs**2 + layer.working_entries(), layer))
+            most = max(most, kept + layer.outputs**2 + layer.working_entries())
             kept += layer.kept_entries()
-        most = max((entries for entries, _ in needs), default=0)
-        if most:
+        return most
+
+    def _require_room(self) -> None:
+        if self.needed_bytes:
             # The layer that puts out the largest matrix is the one to change.
             layer = max(reversed(self._layers), key=lambda layer: layer.outputs)
             what = (
@@ -87,4 +89,4 @@ class Recursion:
                 f"recursion needs {matrix_words(layer.outputs, self._dtype)} there."
             )
             device = self._setting.network.device
-            require_room(most * self._dtype.itemsize, device, what, _WAY_OUT)
+            require_room(self.needed_bytes, device, what, _WAY_OUT)

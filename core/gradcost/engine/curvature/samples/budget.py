@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from gradcost.engine.curvature.forward import plain_arithmetic, same_forward
 from gradcost.engine.curvature.graph.network import Edge
 from gradcost.engine.curvature.graph.private import shape_of
+from gradcost.engine.curvature.samples.factors import recursion_for_kfra
 from gradcost.engine.curvature.samples.gather import result_bytes
 from gradcost.engine.curvature.samples.piece import Piece
 from gradcost.engine.curvature.samples.slicing import picked, samples_in, share_of
@@ -71,8 +72,13 @@ def needs_of(workload: Workload, names: list[Quantity]) -> Needs:
     if piece.own and any(name in HESSIANS for name in names):
         sample_bytes += seen.peak_bytes * (3 if piece.own.is_by_entries else 2)
         fixed_bytes += 2 * model_bytes
-    if share_of(piece.evaluation, 1) is None:
-        fixed_bytes += 8 * samples * output_bytes
+    # A kernel may lay a filter out anew, also one that is frozen.
+    filters = (p.nbytes for p in workload.model.parameters() if p.dim() > 2)
+    fixed_bytes += 2 * max(filters, default=0)
+    if "kfra" in names:
+        fixed_bytes += 2 * recursion_for_kfra(piece.evaluation).needed_bytes
+    if share_of(piece.evaluation.loss) is None:
+        fixed_bytes += 10 * samples * output_bytes
     return Needs(fixed_bytes, sample_bytes, model_bytes + samples * seen.peak_bytes)
 
 

@@ -11,19 +11,25 @@ from math import isfinite
 import torch
 from torch import Tensor
 
-from gradcost.engine.curvature.check import full_precision, grad_or_zeros, rounding_of, spread
+from gradcost.engine.curvature.check import (
+    full_precision,
+    grad_or_zeros,
+    rounding_of,
+    spread,
+    unchecked,
+)
 from gradcost.engine.curvature.evaluation import evaluate
 from gradcost.engine.curvature.graph.network import Edge
-from gradcost.engine.curvature.graph.private import kind_of, shape_of
+from gradcost.engine.curvature.graph.private import CUSTOM, kind_of, shape_of
+from gradcost.engine.curvature.graph.probes import require_second_derivative
 from gradcost.engine.curvature.samples.compute import compute, unsliced
-from gradcost.engine.curvature.samples.factors import covered
-from gradcost.engine.curvature.samples.layout import Layout
+from gradcost.engine.curvature.samples.factors import covered_anywhere
 from gradcost.engine.curvature.samples.results import QuantityResults
 from gradcost.engine.curvature.samples.roots import Draws, root_of
-from gradcost.engine.curvature.samples.routes import Routes
 from gradcost.engine.curvature.samples.slicing import picked, samples_in
 from gradcost.engine.curvature.samples.table import HESSIANS, KRONECKERS
 from gradcost.engine.models.workload import Workload
+from gradcost.errors import CurvatureError
 from gradcost.profile import Check
 from gradcost.spec.strategies import Quantities, Quantity
 
@@ -45,12 +51,14 @@ def check_quantities(workload: Workload, request: Quantities) -> Check:
     try:
         batch.loss_of(batch.with_tensors(Tensor.clone).forward())
     except (RuntimeError, ValueError) as error:
-        note = f"The model does not run on {samples} of its samples: {str(error)[:300]}"
-        return Check(passed=None, max_error=None, note=note)
+        return unchecked(error)
     with full_precision():
         results = compute(batch.with_tensors(Tensor.clone), request, slicing, _SEED)
-        brute = _Brute(batch, request)
-        pairs = [pair for name in brute.chosen for pair in brute.pairs(name, results)]
+        try:
+            brute = _Brute(batch, request)
+            pairs = [pair for name in brute.chosen for pair in brute.pairs(name, results)]
+        except (CurvatureError, RuntimeError) as error:
+            return unchecked(error)
     return _verdict(pairs, brute.eps, samples)
 
 
@@ -83,9 +91,12 @@ class _Brute:
         self._request, self._samples = request, samples_in(workload)
         self._evaluation = evaluation = evaluate(workload, cut=True)
         self._network = network = evaluation.network
+        evaluation.require_second_derivative_of_loss()
+        for node in (node for node in network.order if kind_of(node) == CUSTOM):
+            require_second_derivative(network, node, in_operands=False)
         loss = evaluation.loss
         self._slopes = grad_or_zeros([loss], evaluation.inlets, [torch.ones_like(loss)])
-        self._taps = dict(covered(network, Routes(network, Layout(network, 1))))
+        self._taps = dict(covered_anywhere(network))
         is_factored = all(name in KRONECKERS for name in request.names)
         used = set(network.leaves.values())
         names = [n for n in network.parameters if n in (self._taps if is_factored else used)]
@@ -106,7 +117,7 @@ class _Brute:
             if quantity in KRONECKERS:
                 yield from self._factors(quantity, name, ours, unit.view(parameter.shape))
             elif quantity == "batch_l2":
-                yield quantity, name, ours[0], first.square().sum()
+                yield quantity, name, ours[0], first.detach().square().sum()
             else:
                 entries = ours.reshape(*ours.shape[: ours.dim() - parameter.dim()], -1)[..., index]
                 entries = entries.square().sum(0) if quantity == "sqrt_ggn" else entries

@@ -16,19 +16,14 @@ from gradcost.engine.curvature.forward import (
 )
 from gradcost.engine.curvature.graph.private import BatchNorm
 from gradcost.engine.curvature.samples.budget import needs_of, tile_within
-from gradcost.engine.curvature.samples.factors import covered
 from gradcost.engine.curvature.samples.gather import Gathering, Values
-from gradcost.engine.curvature.samples.layout import Layout
+from gradcost.engine.curvature.samples.independence import require_independent_samples
 from gradcost.engine.curvature.samples.piece import OneByOneError, Piece
 from gradcost.engine.curvature.samples.results import QuantityResults
-from gradcost.engine.curvature.samples.routes import Routes
 from gradcost.engine.curvature.samples.slicing import (
-    Share,
-    loss_weights,
+    SlicedLoss,
     picked,
-    require_independent_samples,
     samples_in,
-    share_of,
     slices,
 )
 from gradcost.engine.curvature.samples.table import KRONECKERS, TABLE
@@ -44,6 +39,10 @@ _TILES = {"cpu": 2**18, "cuda": 2**24}
 
 _NO_FACTORS = "It is no weight or bias that one Linear layer or ungrouped convolution alone reads."
 _NO_LINK = "kfra takes its layer as a part of a larger one, such as a residual block."
+_OTHER_MASKS = (
+    "kfra takes the batch in one piece, but this model has to be taken in slices, so they would "
+    "see different dropout masks. Put the model in eval mode."
+)
 
 
 class Slicing(NamedTuple):
@@ -129,48 +128,28 @@ def _in_slices(
 ) -> QuantityResults:
     samples, names = samples_in(workload), request.names
     is_whole, before = slicing.size == samples, random_state(workload.model)
-    if not is_whole:
-        require_independent_samples(workload, suspect)
-    gathering, weights, losses, divisor = None, None, [], 0.0
-    for index, part in enumerate(slices(samples, slicing.size)):
-        piece = Piece(
-            workload if is_whole else picked(workload, part),
-            part.stop - part.start,
-            names,
-            slicing.tile,
-        )
-        share = Share(1, False) if is_whole else share_of(piece.evaluation, piece.samples)
-        if share is None:
-            weights = weights or loss_weights(workload, slicing.size)
-            share = Share(weights[index], False)
-        weight = share.weight
-        divisor += weight * share.is_of_mean
+    is_told = is_whole or require_independent_samples(workload, slicing.size, suspect)
+    gathering, loss = None, SlicedLoss(workload, slicing.size, is_told)
+    for part in slices(samples, slicing.size):
+        batch = workload if is_whole else picked(workload, part)
+        piece = Piece(batch, part.stop - part.start, names, slicing.tile)
         gathering = gathering or Gathering(piece, request, samples, seed)
+        weight = loss.add(piece.evaluation.loss)
         with plain_arithmetic(piece.network.device):
             gathering.add(piece, part.start, weight)
-            # A slice that has only ignored labels has no loss.
-            loss = piece.evaluation.loss.detach().reshape(())
-            losses.append(loss * weight if weight else torch.zeros_like(loss))
-        evaluation = piece.evaluation if is_whole and "kfra" in names else None
+        if is_whole and "kfra" in names:
+            gathering.factors.add_recursion(piece.evaluation)
         del piece
     assert gathering is not None
-    if "kfra" in names:
-        if not is_whole and not torch.equal(before, random_state(workload.model)):
-            raise CurvatureError(
-                "kfra takes the batch in one piece, but this model has to be taken in slices, so "
-                "they would see different dropout masks. Put the model in eval mode."
-            )
-        evaluation = evaluation or evaluate(workload, cut=True)
-        network = evaluation.network
-        with plain_arithmetic(network.device), scope("kfra", phase="curvature"):
-            taps = covered(network, Routes(network, Layout(network, 1)))
-            gathering.factors.add_recursion(evaluation, {name: tap.node for name, tap in taps})
-    scale = 1 / divisor if divisor else 1.0
+    if "kfra" in names and not is_whole:
+        if not torch.equal(before, random_state(workload.model)):
+            raise CurvatureError(_OTHER_MASKS)
+        gathering.factors.add_recursion(evaluate(workload, cut=True))
     with scope("quantities", phase="curvature"):
-        values = gathering.values(scale)
+        values = gathering.values(loss.scale)
     return QuantityResults(
         _values=values,
-        loss=torch.stack(losses).sum() * scale,
+        loss=loss.value(),
         skipped=_skipped(values, gathering),
         paths=gathering.paths,
         slice_size=slicing.size,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gradcost.engine.curvature.evaluation import Evaluation
+from gradcost.engine.curvature.forward import plain_arithmetic
 from gradcost.engine.curvature.graph.network import Edge, Network
 from gradcost.engine.curvature.graph.private import Node, kind_of, saved, shape_of
 from gradcost.engine.curvature.recursion.run import Recursion
@@ -15,10 +16,8 @@ from gradcost.engine.curvature.samples.patches import Geometry, transposed_windo
 from gradcost.engine.curvature.samples.routes import Routes, Tap
 from gradcost.engine.curvature.samples.sums import parts
 from gradcost.engine.curvature.samples.terms import bias_slopes, inputs_of, is_weight
-from gradcost.engine.recorder import span_for_module
+from gradcost.engine.recorder import scope, span_for_module
 from gradcost.spec.strategies import Curvature, Quantity
-
-_KFRA = Curvature(average_input_jacobian=False, average_parameter_jacobian=False)
 
 
 class Factors:
@@ -53,12 +52,14 @@ class Factors:
                 else:
                     total.addmm_(rows.T, rows)
 
-    def add_recursion(self, evaluation: Evaluation, nodes: dict[str, Node]) -> None:
-        """kfra's G is the averaged recursion's H, summed over positions."""
-        found = dict(Recursion(evaluation, _KFRA, with_spans=False).output_factors())
-        for name, node in nodes.items():
-            if node in found and name in self._keys:
-                self._outers["kfra", self._keys[name]] = found[node]
+    def add_recursion(self, evaluation: Evaluation) -> None:
+        """kfra's G is the averaged recursion's H over the whole batch, summed over positions."""
+        network = evaluation.network
+        with plain_arithmetic(network.device), scope("kfra", phase="curvature"):
+            found = dict(recursion_for_kfra(evaluation).output_factors())
+        for name, tap in covered_anywhere(network):
+            if tap.node in found and name in self._keys:
+                self._outers["kfra", self._keys[name]] = found[tap.node]
 
     def end_slice(self, network: Network, routes: Routes) -> None:
         for name, tap in covered(network, routes):
@@ -89,6 +90,11 @@ class Factors:
             self._inners[name].addmm_(rows.T, rows, beta=int(is_begun), alpha=1 / self._samples)
 
 
+def recursion_for_kfra(evaluation: Evaluation) -> Recursion:
+    flags = Curvature(average_input_jacobian=False, average_parameter_jacobian=False)
+    return Recursion(evaluation, flags, with_spans=False)
+
+
 def covered(network: Network, routes: Routes) -> Iterator[tuple[str, Tap]]:
     for name in network.parameters:
         tap = routes.only_tap(name)
@@ -99,6 +105,11 @@ def covered(network: Network, routes: Routes) -> Iterator[tuple[str, Tap]]:
             is_recurrent = network.calls.maker_of(tap.node).is_recurrent
             if not (is_grouped or is_recurrent) and (is_weight(tap.node, tap.place) or is_vector):
                 yield name, tap
+
+
+def covered_anywhere(network: Network) -> Iterator[tuple[str, Tap]]:
+    """The same without following the samples, which that of a single one never needs."""
+    return covered(network, Routes(network, Layout(network, 1)))
 
 
 def factor_entries(network: Network, routes: Routes, quantities: int) -> int:

@@ -154,7 +154,7 @@ def root_of(evaluation: Evaluation, samples: int) -> Root | None:
     if len(curved) != 1 or kind_of(core := curved[0]) not in _CORES:
         return None
     edge, *others = filter(None, operands_of(core))
-    if others or not shape_of(edge):
+    if others or (kind_of(core) == "LogSoftmax" and not shape_of(edge)):
         return None
     if kind_of(core) != "LogSoftmax":
         return _Diagonal(evaluation, core, edge, samples)

@@ -1,4 +1,4 @@
-"""Take a batch a few samples at a time, and prove that the model and the loss allow it."""
+"""Take a batch a few samples at a time, with losses that add up to the whole batch's."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradcost.engine.curvature.evaluation import Evaluation
-from gradcost.engine.curvature.forward import random_state, same_forward
-from gradcost.engine.curvature.graph.network import edge_of
-from gradcost.engine.curvature.graph.private import kind_of, saved
+from gradcost.engine.curvature.forward import same_forward
+from gradcost.engine.curvature.graph.network import edge_of, operands_of
+from gradcost.engine.curvature.graph.private import kind_of, saved, shape_of
 from gradcost.engine.models.workload import Workload, mapped, tensors_in
 from gradcost.errors import CurvatureError
 
@@ -46,15 +45,48 @@ class Share(NamedTuple):
     is_of_mean: bool
 
 
-def share_of(evaluation: Evaluation, samples: int) -> Share | None:
+class SlicedLoss:
+    """The whole batch's loss, as a weighted sum of its slices' losses times `scale`."""
+
+    def __init__(self, workload: Workload, size: int, is_told: bool) -> None:
+        """`is_told` says that each slice's last op can be trusted for its share."""
+        self._workload, self._size, self._is_told = workload, size, is_told
+        self._terms: list[Tensor] = []
+        self._weights: list[float] = []
+        self._divisor = 0.0
+
+    @property
+    def scale(self) -> float:
+        return 1 / self._divisor if self._divisor else 1.0
+
+    def add(self, loss: Tensor) -> float:
+        """Returns the slice's weight."""
+        share = share_of(loss) if self._is_told else None
+        if self._size == samples_in(self._workload):
+            share = Share(1, False)
+        elif share is None:
+            self._weights = self._weights or loss_weights(self._workload, self._size)
+            share = Share(self._weights[len(self._terms)], False)
+        self._divisor += share.weight * share.is_of_mean
+        # A slice that has only ignored labels has no loss.
+        loss = loss.detach().reshape(())
+        self._terms.append(loss * share.weight if share.weight else torch.zeros_like(loss))
+        return share.weight
+
+    def value(self) -> Tensor:
+        return torch.stack(self._terms).sum() * self.scale
+
+
+def share_of(loss: Tensor) -> Share | None:
     """None if the loss's last op does not tell."""
-    last = edge_of(evaluation.loss).node
+    last = edge_of(loss).node
     if kind_of(last) not in _WHOLE_LOSSES:
         return None
     if saved(last, "reduction") != _MEAN:
         return Share(1, False)
-    is_counted = kind_of(last).startswith("NllLoss")
-    return Share(float(saved(last, "total_weight")) if is_counted else samples, True)
+    if kind_of(last).startswith("NllLoss"):
+        return Share(float(saved(last, "total_weight")), True)
+    return Share(shape_of(next(filter(None, operands_of(last)))).numel(), True)
 
 
 def loss_weights(workload: Workload, size: int) -> list[float]:
@@ -69,13 +101,25 @@ def loss_weights(workload: Workload, size: int) -> list[float]:
     with same_forward(workload.model), torch.no_grad():
         outputs = [picked(workload, part).forward() for part in parts]
         columns = zip(*map(tensors_in, outputs), strict=True)
-        # Moved a little, so that no gradient is zero.
-        joined = iter([_moved(torch.cat(list(map(torch.atleast_1d, c)))) for c in columns])
-    whole = mapped(outputs[0], lambda _: next(joined))
-    del outputs
-    slopes, weights = _slopes(workload, whole), []
+        joined = iter([torch.cat(list(map(torch.atleast_1d, column))) for column in columns])
+        whole = mapped(outputs[0], lambda _: next(joined))
+        del outputs
+        # Also at other outputs, where a gradient may not be zero. Under a root, the two differ.
+        first, second = (_ratios(workload, at, parts) for at in (whole, mapped(whole, _moved)))
+    eps = max(torch.finfo(t.dtype).eps for t in tensors_in(whole) if t.is_floating_point())
+    # A hinge may be flat at one of the two.
+    if any(a and b and abs(a - b) > eps**0.5 * abs(a) for a, b in zip(first, second, strict=True)):
+        raise coupled("The loss")
+    return [a or b for a, b in zip(first, second, strict=True)]
+
+
+def _ratios(workload: Workload, whole: Any, parts: list[slice]) -> list[float]:
+    samples, slopes, weights = samples_in(workload), _slopes(workload, whole), []
     for part in parts:
         own = _slopes(picked(workload, part), mapped(whole, lambda t, p=part: _rows(t, samples, p)))  # type: ignore[misc]
+        if not any(slope.nan_to_num(0, 0, 0).any() for slope in own):
+            weights.append(0.0)
+            continue
         ours = torch.cat([slope.flatten() for slope in own]).nan_to_num(0, 0, 0)
         theirs = torch.cat([_rows(slope, samples, part).flatten() for slope in slopes])
         weights.append(float(ours.double() @ theirs.double() / (ours.double().square().sum() or 1)))
@@ -83,34 +127,6 @@ def loss_weights(workload: Workload, size: int) -> list[float]:
         if not (ours * weights[-1] - theirs).norm() <= rounding * theirs.norm():
             raise coupled("The loss")
     return weights
-
-
-def require_independent_samples(workload: Workload, suspect: str) -> None:
-    """A sample's output must not change with its neighbour, under the same random numbers."""
-    samples = samples_in(workload)
-    batched = [tensor for tensor in tensors_in(workload.inputs) if tensor.shape[:1] == (samples,)]
-    other = next((n for n in range(samples) if any((t[n] != t[0]).any() for t in batched)), 0)
-
-    def outputs(*which: int) -> tuple[list[Tensor], bool]:
-        with same_forward(workload.model), torch.no_grad():
-            before = random_state(workload.model)
-            found = tensors_in(picked(workload, list(which)).forward())
-            drew = not torch.equal(before, random_state(workload.model))
-        return [tensor for tensor in found if tensor.dim() and tensor.is_floating_point()], drew
-
-    pair, drew = outputs(0, other)
-    if not any(len(tensor) % 2 == 0 for tensor in pair):
-        raise CurvatureError(
-            "The model returns nothing with the samples along its first axis, so they cannot be "
-            "told apart. Have it return its output, with the batch first."
-        )
-    for place, which in [(0, (0, 0)), (1, (other, other))] + [(0, (0,))] * (not drew):
-        for mixed, alone in zip(pair, outputs(*which)[0], strict=True):
-            if len(mixed) % 2 == 0 and alone.numel() * 2 == mixed.numel() * len(which):
-                expected = alone.reshape(len(which), -1)[place].nan_to_num()
-                error = (mixed.reshape(2, -1)[place].nan_to_num() - expected).abs().max()
-                if error > torch.finfo(mixed.dtype).eps ** 0.5 * expected.abs().max():
-                    raise coupled(suspect)
 
 
 def coupled(what: str) -> CurvatureError:
@@ -129,7 +145,7 @@ def _rows(tensor: Tensor, samples: int, which: slice | list[int]) -> Tensor:
 def _moved(tensor: Tensor) -> Tensor:
     if not tensor.is_floating_point():
         return tensor
-    return tensor * (1 - torch.rand_like(tensor) / 64) + (tensor == 0) / 64
+    return tensor * (1 - torch.rand_like(tensor) / 2) + (tensor == 0) / 64
 
 
 def _slopes(workload: Workload, output: Any) -> list[Tensor]:

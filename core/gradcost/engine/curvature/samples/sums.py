@@ -114,6 +114,17 @@ class Stack(Sum):
 
 
 class StackByColumn(Stack):
+    def __init__(self, subject: Subject, samples: int, columns: int, tile: int) -> None:
+        super().__init__(subject, samples, columns, tile)
+        # A column of zeros gets no pass.
+        self._unwritten = set(range(columns))
+
+    def result(self) -> Tensor:
+        held = super().result()
+        for column in self._unwritten:
+            held[column] = 0
+        return held
+
     @staticmethod
     def entries(size: int, samples: int, columns: int) -> int:
         return columns * samples * size
@@ -122,6 +133,7 @@ class StackByColumn(Stack):
         return self._columns, *super()._shape()
 
     def _into(self, at: Place, count: int) -> Tensor:
+        self._unwritten.discard(at.column)
         return self._total()[at.column, at.samples(count)]
 
 

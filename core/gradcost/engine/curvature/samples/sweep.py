@@ -61,8 +61,6 @@ class Sweep:
                 unseen.remove(node)
                 self._reduce(node, gradients[0], waiting, sinks, at, watcher)
 
-        if not wanted:
-            return {}
         with ExitStack() as stack:
             for node in self._taps:
                 stack.enter_context(node.register_prehook(partial(arrive, node)))
