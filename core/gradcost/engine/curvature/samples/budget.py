@@ -14,8 +14,10 @@ from torch.utils._pytree import tree_leaves
 from gradcost.engine.curvature.forward import plain_arithmetic, same_forward
 from gradcost.engine.curvature.graph.network import Edge
 from gradcost.engine.curvature.graph.private import shape_of
+from gradcost.engine.curvature.recursion.layer import TILE
 from gradcost.engine.curvature.samples.factors import recursion_for_kfra
 from gradcost.engine.curvature.samples.gather import result_bytes
+from gradcost.engine.curvature.samples.independence import failures_explained
 from gradcost.engine.curvature.samples.piece import Piece
 from gradcost.engine.curvature.samples.slicing import picked, samples_in, share_of
 from gradcost.engine.curvature.samples.sums import Place
@@ -48,7 +50,7 @@ def tile_within(budget_bytes: int, tile: int) -> int:
 
 def needs_of(workload: Workload, names: list[Quantity]) -> Needs:
     samples = samples_in(workload)
-    with same_forward(workload.model), _Following() as seen:
+    with failures_explained(), same_forward(workload.model), _Following() as seen:
         piece = Piece(picked(workload, slice(0, 1)), 1, names, tile=1)
         with plain_arithmetic(piece.network.device):
             piece.sweep.run(piece.evaluation.output_gradients(), {}, Place(0))
@@ -76,7 +78,9 @@ def needs_of(workload: Workload, names: list[Quantity]) -> Needs:
     filters = (p.nbytes for p in workload.model.parameters() if p.dim() > 2)
     fixed_bytes += 2 * max(filters, default=0)
     if "kfra" in names:
-        fixed_bytes += 2 * recursion_for_kfra(piece.evaluation).needed_bytes
+        matrices_bytes = recursion_for_kfra(piece.evaluation).needed_bytes
+        # A convolution unfolds the rows that it is given, a tile of them at a time.
+        fixed_bytes += 2 * matrices_bytes + min(16 * matrices_bytes, 3 * width * TILE)
     if share_of(piece.evaluation.loss) is None:
         fixed_bytes += 10 * samples * output_bytes
     return Needs(fixed_bytes, sample_bytes, model_bytes + samples * seen.peak_bytes)

@@ -31,7 +31,7 @@ def require_independent_samples(workload: Workload, size: int, suspect: str) -> 
     samples, model = samples_in(workload), workload.model
     count = -(-samples // max(2, size))
     others = [list(range(first, samples, count)) for first in range(count)]
-    with _explained(), torch.no_grad():
+    with failures_explained(), torch.no_grad():
         with same_forward(model):
             places = _outputs_by_sample(picked(workload, others[0]).forward(), len(others[0]))
         if any(module.training for module in model.modules()):
@@ -137,7 +137,7 @@ def _in_eval_mode(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def failures_explained() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError, IndexError) as error:
