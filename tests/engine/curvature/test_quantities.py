@@ -327,3 +327,15 @@ def test_a_squeezed_output_is_right_one_sample_at_a_time():
     model, _, x, y = chain(GENERAL["bare matrix"])
     case = model.extend([nn.Linear(3, 1).double(), Apply(torch.squeeze)]), F.mse_loss, x, y.double()
     assert_match(gradcost.quantities(*case, FIRST_ORDER + GAUSS_NEWTON), brute_force(*case))
+
+
+@pytest.mark.parametrize("name", ["conv", "bare matrix"])
+def test_under_autocast_every_parameter_gets_its_quantities(name):
+    model, loss, x, y = chain(MODELS[name])
+    expected = gradcost.quantities(model, loss, x, y, "batch_grad")["batch_grad"]
+    with torch.autocast("cpu"):
+        with torch.no_grad():
+            model.float()(x.float())
+        found = gradcost.quantities(model, loss, x.float(), y, "batch_grad")["batch_grad"]
+    for key, rows in expected.items():
+        assert (found[key] - rows).norm() < 0.2 * rows.norm()

@@ -76,6 +76,8 @@ class Substitutes(TorchFunctionMode):
 @contextmanager
 def twice_differentiable(model: nn.Module, fuses_attention: bool = False) -> Iterator[Substitutes]:
     """Fused attention, cuDNN's recurrent layers and compiled code have one derivative only."""
+    # A weight that autocast kept from a pass without gradients would look frozen.
+    torch.clear_autocast_cache()
     with ExitStack() as stack:
         stack.enter_context(torch.enable_grad())
         if not fuses_attention:
