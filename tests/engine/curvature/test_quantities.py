@@ -339,3 +339,21 @@ def test_under_autocast_every_parameter_gets_its_quantities(name):
         found = gradcost.quantities(model, loss, x.float(), y, "batch_grad")["batch_grad"]
     for key, rows in expected.items():
         assert (found[key] - rows).norm() < 0.2 * rows.norm()
+
+
+def test_a_model_that_changes_its_input_is_never_run_on_the_changed_one():
+    model, loss, x, y = chain(GENERAL["bare matrix"])
+    expected = brute_force(model, loss, x / 2, y)
+    model.register_forward_pre_hook(lambda _, inputs: inputs[0].div_(2))
+    results = gradcost.quantities(model, loss, x[:1].clone(), y[:1], "batch_grad")
+    torch.testing.assert_close(
+        results["batch_grad"]["0.bias"][0], 3 * expected["batch_grad"]["0.bias"][0]
+    )
+    with pytest.raises(gradcost.CurvatureError, match="changed its input in place"):
+        gradcost.quantities(model, loss, x.clone(), y, "grad")
+    with pytest.raises(gradcost.BudgetError) as refusal:
+        gradcost.quantities(model, loss, x, y, "grad", step_budget=1)
+    sliced = gradcost.quantities(
+        model, loss, x, y, "grad", step_budget=refusal.value.lowest_peak_bytes
+    )
+    assert_match(sliced, {"grad": expected["grad"]})

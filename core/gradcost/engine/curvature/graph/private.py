@@ -71,6 +71,11 @@ def partials(node: Node, gradients: list[Tensor | None]) -> list[Tensor | None]:
     return [None if behind is None else next(needed) for behind, _ in any_node.next_functions]
 
 
+def version_of(tensor: Tensor) -> int:
+    """It rises with each change in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def is_in_checkpoint() -> bool:
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"

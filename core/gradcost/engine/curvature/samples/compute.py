@@ -14,7 +14,7 @@ from gradcost.engine.curvature.forward import (
     plain_arithmetic,
     random_state,
 )
-from gradcost.engine.curvature.graph.private import BatchNorm
+from gradcost.engine.curvature.graph.private import BatchNorm, version_of
 from gradcost.engine.curvature.samples.budget import needs_of, tile_within
 from gradcost.engine.curvature.samples.gather import Gathering, Values
 from gradcost.engine.curvature.samples.independence import require_independent_samples
@@ -39,6 +39,10 @@ _TILES = {"cpu": 2**18, "cuda": 2**24}
 
 _NO_FACTORS = "It is no weight or bias that one Linear layer or ungrouped convolution alone reads."
 _NO_LINK = "kfra takes its layer as a part of a larger one, such as a residual block."
+_CHANGED_INPUT = (
+    "The model has to run again, one sample at a time, but it changed its input in place. Have it "
+    "change a clone."
+)
 _OTHER_MASKS = (
     "kfra takes the batch in one piece, but this model has to be taken in slices, so they would "
     "see different dropout masks. Put the model in eval mode."
@@ -115,11 +119,14 @@ def compute(
     if seed is None:
         is_sampled = any(TABLE[name].feed == "sampled" for name in request.names)
         seed = int(torch.randint(2**62, (), device="cpu")) if is_sampled else 0
+    versions = list(map(version_of, workload.tensors()))
     with buffers_spared(workload.model):
         try:
             return _in_slices(workload, request, slicing, seed, "The model")
         except OneByOneError as error:
             suspect = str(error)
+        if versions != list(map(version_of, workload.tensors())):
+            raise CurvatureError(_CHANGED_INPUT)
         return _in_slices(workload, request, slicing._replace(size=1), seed, suspect)
 
 

@@ -27,9 +27,9 @@ def samples_in(workload: Workload) -> int:
 
 
 def picked(workload: Workload, which: slice | list[int]) -> Workload:
-    """A target may have several rows for each sample."""
+    """The inputs are copies, which the model may change. A target may have rows for each sample."""
     samples = samples_in(workload)
-    inputs = mapped(workload.inputs, lambda t: t[which] if t.shape[:1] == (samples,) else t)
+    inputs = mapped(workload.inputs, lambda t: t[which].clone() if t.shape[:1] == (samples,) else t)
     target = mapped(workload.target, lambda t: _rows(t, samples, which))
     return replace(workload, inputs=inputs, target=target)
 
@@ -117,9 +117,6 @@ def _ratios(workload: Workload, whole: Any, parts: list[slice]) -> list[float]:
     samples, slopes, weights = samples_in(workload), _slopes(workload, whole), []
     for part in parts:
         own = _slopes(picked(workload, part), mapped(whole, lambda t, p=part: _rows(t, samples, p)))  # type: ignore[misc]
-        if not any(slope.nan_to_num(0, 0, 0).any() for slope in own):
-            weights.append(0.0)
-            continue
         ours = torch.cat([slope.flatten() for slope in own]).nan_to_num(0, 0, 0)
         theirs = torch.cat([_rows(slope, samples, part).flatten() for slope in slopes])
         weights.append(float(ours.double() @ theirs.double() / (ours.double().square().sum() or 1)))

@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple
 
 from gradcost.engine.curvature.samples import sums
+from gradcost.engine.curvature.samples.variance import Variance
 from gradcost.spec.strategies import Quantity
 
 # What a pass starts from: the loss's gradient, a column of its Hessian's root, or a random one.
@@ -22,7 +23,7 @@ TABLE: dict[Quantity, Entry] = {
     "batch_grad": Entry("gradient", sums.Stack, 1),
     "batch_l2": Entry("gradient", sums.Norms, 2),
     "sum_grad_squared": Entry("gradient", sums.Squares, 2),
-    "variance": Entry("gradient", sums.Variance, 2),
+    "variance": Entry("gradient", Variance, 2),
     "diag_ggn": Entry("exact", sums.Squares, 1),
     "diag_ggn_mc": Entry("sampled", sums.Squares, 1),
     "batch_diag_ggn": Entry("exact", sums.SquaresBySample, 1),
