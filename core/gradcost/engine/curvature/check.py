@@ -4,8 +4,6 @@ On one sample the averaged recursion is exact. Autograd knows no modes clip and 
 2 max(r, 0) - |r| = r, so twice the one block less the other is the Hessian's.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from math import isfinite
 from typing import Any, TypeVar
 
@@ -14,13 +12,14 @@ from torch import Tensor
 
 from gradcost.engine.curvature.backprop import backpropagate, evaluate_for
 from gradcost.engine.curvature.evaluation import Evaluation
-from gradcost.engine.curvature.forward import same_forward
+from gradcost.engine.curvature.forward import same_forward, without_cudnn
 from gradcost.engine.curvature.graph.network import Edge, edge_of, pull
 from gradcost.engine.curvature.graph.private import dtype_of, shape_of
 from gradcost.engine.exhaustion import is_out_of_memory
 from gradcost.engine.models.workload import Workload
 from gradcost.errors import CurvatureError
 from gradcost.profile import Check
+from gradcost.spec import Spec
 from gradcost.spec.strategies import Curvature, Mode
 
 T = TypeVar("T")
@@ -35,7 +34,7 @@ def check_blocks(workload: Workload, curvature: Curvature, device: torch.device)
     if not curvature.exact:
         workload = _one_sample(workload)
     try:
-        with full_precision():
+        with without_cudnn():
             vectors = _vectors(workload, device)
             expected, eps = _autograd_products(workload, curvature.mode, vectors)
             actual = _our_products(workload, curvature, vectors)
@@ -58,6 +57,11 @@ def check_blocks(workload: Workload, curvature: Curvature, device: torch.device)
         note = f"The block of {worst} is off by {errors[worst]:.2g} of its size, or not symmetric."
         return Check(passed=False, max_error=errors[worst], note=note)
     return Check(passed=True, max_error=errors[worst], note=_agreement(curvature, len(errors)))
+
+
+def spec_for_check(spec: Spec) -> Spec:
+    """Sixteen bits round too coarsely to tell a right result from a wrong one."""
+    return spec.model_copy(update={"precision": "fp64" if spec.precision == "fp64" else "fp32"})
 
 
 def unchecked(error: Exception) -> Check:
@@ -150,17 +154,6 @@ def _vectors(workload: Workload, device: torch.device) -> Vectors:
 def _one_sample(workload: Workload) -> Workload:
     size = next((len(tensor) for tensor in workload.tensors() if tensor.dim()), None)
     return workload.with_tensors(lambda t: t[:1] if t.shape[:1] == (size,) else t)
-
-
-@contextmanager
-def full_precision() -> Iterator[None]:
-    """By default, cuDNN's convolutions round float32 to ten bits."""
-    cudnn = torch.backends.cudnn
-    was_enabled, cudnn.enabled = cudnn.enabled, False
-    try:
-        yield
-    finally:
-        cudnn.enabled = was_enabled
 
 
 def _size(tensor: Tensor) -> float:

@@ -30,8 +30,6 @@ from gradcost.engine.models.workload import Workload, mapped, tensors_in
 from gradcost.engine.recorder import scope
 from gradcost.errors import CurvatureError
 
-# In a model that computes its own loss, the outputs are what these ops read.
-_FIRST_OPS_OF_LOSSES = {"LogSoftmax", "MseLoss", "BinaryCrossEntropyWithLogits"}
 _WHOLE_LOSS = "or take hbp's exact blocks of mode hessian, which need no such cut"
 
 
@@ -140,8 +138,9 @@ def _apart(output: Any, roots: list[Tensor]) -> tuple[Any, dict[Edge, Edge]]:
 
 
 def _own_outputs(loss: Tensor) -> dict[Edge, Edge]:
+    """In a model that computes its own loss, the outputs are what that loss's core reads."""
     nodes = in_order([edge_of(loss).node])
-    firsts = [node for node in nodes if kind_of(node) in _FIRST_OPS_OF_LOSSES]
+    firsts = [node for node in nodes if kind_of(node) in kinds.LOSS_CORES]
     edges = [edge for node in firsts for edge in operands_of(node) if edge is not None]
     behind = set(in_order(edge.node for edge in edges))
     outputs = [e for node in firsts if node not in behind for e in operands_of(node) if e]

@@ -89,10 +89,24 @@ def twice_differentiable(model: nn.Module, fuses_attention: bool = False) -> Ite
         if device_of(model).type == "cuda" and any(
             isinstance(m, nn.RNNBase) for m in model.modules()
         ):
-            cudnn = torch.backends.cudnn
-            stack.callback(setattr, cudnn, "enabled", cudnn.enabled)
-            cudnn.enabled = False
+            stack.enter_context(without_cudnn())
         yield substitutes
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """Its recurrent layers have one derivative, and its convolutions round float32 to ten bits."""
+    cudnn = torch.backends.cudnn
+    was_enabled, cudnn.enabled = cudnn.enabled, False
+    try:
+        yield
+    finally:
+        cudnn.enabled = was_enabled
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """Curvature is computed in float32 at least."""
+    return torch.promote_types(dtype, torch.float32)
 
 
 @contextmanager

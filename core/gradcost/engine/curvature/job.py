@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gradcost.engine.curvature.backprop import backpropagate, evaluate_for
-from gradcost.engine.curvature.check import check_blocks
+from gradcost.engine.curvature.check import check_blocks, spec_for_check
 from gradcost.engine.curvature.evaluation import Evaluation
 from gradcost.engine.curvature.newton import passes_for_step, take_step
 from gradcost.engine.exhaustion import unless_out_of_memory
@@ -103,10 +103,7 @@ def _summarised(bench: Bench, strategy: Hbp) -> tuple[list[BlockSummary], int]:
 
 
 def _check(bench: Bench, strategy: Hbp) -> Check:
-    spec = bench.request.spec
-    # Sixteen bits round too coarsely to tell a right block from a wrong one.
-    precision = "fp64" if spec.precision == "fp64" else "fp32"
-    workload = _built(bench, spec.model_copy(update={"precision": precision})).workload
+    workload = _built(bench, spec_for_check(bench.request.spec)).workload
     return check_blocks(workload, strategy, bench.device.torch)
 
 

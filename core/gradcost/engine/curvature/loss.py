@@ -15,8 +15,6 @@ from gradcost.errors import CurvatureError
 # A matrix, or a function of the output and the target that gives one.
 OutputHessian = Tensor | Callable[[Any, Any], Tensor]
 
-_MEAN = 1
-
 
 class LossHessian(Protocol):
     def multiply(self, tangents: list[Tensor]) -> list[Tensor]:
@@ -46,7 +44,7 @@ class AutogradHessian:
         shape, kind = shape_of(output), kind_of(last)
         first, *others = operands_of(last) or [None]
         if kind == "MseLoss" and first == output and not any(others):
-            scale = 1 / shape.numel() if saved(last, "reduction") == _MEAN else 1
+            scale = 1 / shape.numel() if private.is_mean(last) else 1
             identity = torch.eye(shape.numel() // samples, dtype=dtype, device=self._loss.device)
             return identity.mul_(2 * scale * samples)
         if kind == "NllLoss" and first and _is_log_softmax_of(first.node, output, samples):

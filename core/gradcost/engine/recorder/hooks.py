@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 from torch.compiler import is_compiling
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from gradcost.engine.module_hooks import around_modules
 from gradcost.engine.recorder import private
 from gradcost.engine.recorder.lines import Lines
 from gradcost.engine.recorder.marks import Mark, Marks
@@ -50,8 +50,7 @@ class Hooks:
     @contextmanager
     def installed(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(register_module_forward_pre_hook(self._enter))
-            stack.enter_context(register_module_forward_hook(self._leave, always_call=True))
+            stack.enter_context(around_modules(self._enter, self._leave))
             stack.enter_context(register_optimizer_step_pre_hook(self._meet_optimizer))
             stack.enter_context(self._lines)
             stack.callback(self._close_all)

@@ -1,12 +1,13 @@
 """Follow which of the model's modules is running. A plan names its ops by that."""
 
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from gradcost.engine.module_hooks import around_modules
 
 # The model itself has the path "". No module can have this one.
 OUTSIDE = "."
@@ -19,13 +20,8 @@ class Places:
         self._around: list[str] = []
         self._thread = threading.get_ident()
 
-    @contextmanager
-    def followed(self) -> Iterator[None]:
-        with (
-            register_module_forward_pre_hook(self._enter),
-            register_module_forward_hook(self._leave, always_call=True),
-        ):
-            yield
+    def followed(self) -> AbstractContextManager[None]:
+        return around_modules(self._enter, self._leave)
 
     def _enter(self, module: nn.Module, _: Any) -> None:
         if threading.get_ident() == self._thread:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gradcost.engine.curvature.blocks.solvers import Limits
-from gradcost.engine.curvature.forward import plain_arithmetic
+from gradcost.engine.curvature.forward import plain_arithmetic, widened
 from gradcost.engine.curvature.room import matrix_words, require_room
 from gradcost.engine.recorder.storages import storages_of
 from gradcost.errors import CurvatureError
@@ -28,7 +28,7 @@ class Subject(NamedTuple):
 
     @classmethod
     def of(cls, name: str, parameter: Tensor) -> "Subject":
-        dtype = torch.promote_types(parameter.dtype, torch.float32)
+        dtype = widened(parameter.dtype)
         return cls(name, parameter.shape, dtype, parameter.device)
 
     def rows(self, rows: slice) -> "Subject":

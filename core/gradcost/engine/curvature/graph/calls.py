@@ -2,16 +2,15 @@
 
 import threading
 from bisect import bisect_right
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from gradcost.engine.curvature.graph import private
 from gradcost.engine.curvature.graph.private import Node
+from gradcost.engine.module_hooks import around_modules
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,14 +36,8 @@ class ModuleCalls:
     def maker_of(self, node: Node) -> ModuleCall:
         return self._calls[bisect_right(self._numbers, private.sequence_number(node)) - 1]
 
-    @contextmanager
-    def followed(self) -> Iterator[None]:
-        # Global hooks, so that the model is not touched.
-        with (
-            register_module_forward_pre_hook(self._enter),
-            register_module_forward_hook(self._leave, always_call=True),
-        ):
-            yield
+    def followed(self) -> AbstractContextManager[None]:
+        return around_modules(self._enter, self._leave)
 
     def _enter(self, module: nn.Module, _: Any) -> None:
         if self._is_ours(module):

@@ -47,3 +47,6 @@ NOT_POINTWISE = (
 FLAT = FIXED_MAPS | PIECEWISE_LINEAR | set(MAX_POOLS) | _kinds("AccumulateGrad Cat Embedding Stack")
 
 LINEAR = FIXED_MAPS | _kinds("Add Cat Gather Index MaskedFill Neg NllLoss NllLoss2D Sub")
+
+# The one curved op of each loss whose Hessian is known.
+LOSS_CORES = _kinds("BinaryCrossEntropyWithLogits LogSoftmax MseLoss")

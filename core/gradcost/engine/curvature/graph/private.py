@@ -41,6 +41,10 @@ def saved(node: Node, name: str) -> Any:
     return getattr(node, f"_saved_{name}")
 
 
+def is_mean(loss: Node) -> bool:
+    return bool(saved(loss, "reduction") == 1)
+
+
 def signed_dim(dim: int, rank: int) -> int:
     """A saved axis, counted from the first. torch hands a negative one back unsigned."""
     return (dim - 2**64 if dim >= 2**63 else dim) % rank

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from gradcost.engine.curvature.check import (
-    full_precision,
     grad_or_zeros,
     rounding_of,
     spread,
     unchecked,
 )
 from gradcost.engine.curvature.evaluation import evaluate
+from gradcost.engine.curvature.forward import without_cudnn
 from gradcost.engine.curvature.graph.network import Edge
 from gradcost.engine.curvature.graph.private import CUSTOM, kind_of, shape_of
 from gradcost.engine.curvature.graph.probes import require_second_derivative
@@ -52,7 +52,7 @@ def check_quantities(workload: Workload, request: Quantities) -> Check:
         batch.loss_of(batch.with_tensors(Tensor.clone).forward())
     except (RuntimeError, ValueError) as error:
         return unchecked(error)
-    with full_precision():
+    with without_cudnn():
         results = compute(batch.with_tensors(Tensor.clone), request, slicing, _SEED)
         try:
             brute = _Brute(batch, request)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gradcost.engine.curvature.evaluation import Evaluation
-from gradcost.engine.curvature.forward import plain_arithmetic
+from gradcost.engine.curvature.forward import plain_arithmetic, widened
 from gradcost.engine.curvature.graph.network import Edge, Network
 from gradcost.engine.curvature.graph.private import Node, kind_of, saved, shape_of
 from gradcost.engine.curvature.recursion.run import Recursion
@@ -124,7 +124,7 @@ def factor_entries(network: Network, routes: Routes, quantities: int) -> int:
 
 def _patches(node: Node, tile: int) -> Iterator[Tensor]:
     inputs = inputs_of(node)
-    inputs = inputs.to(torch.promote_types(inputs.dtype, torch.float32))
+    inputs = inputs.to(widened(inputs.dtype))
     if kind_of(node) != "Convolution":
         yield inputs
         return

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gradcost.engine.curvature.forward import random_state, same_forward
+from gradcost.engine.curvature.forward import random_state, same_forward, widened
 from gradcost.engine.curvature.samples.slicing import coupled, picked, samples_in, share_of, slices
 from gradcost.engine.exhaustion import is_out_of_memory
 from gradcost.engine.models.workload import Workload, mapped, tensors_in
@@ -102,7 +102,7 @@ def _marks(output: Any, places: list[int], samples: int) -> tuple[Tensor, float]
     tensors, marks = tensors_in(output), []
     for place in places:
         rows = tensors[place].reshape(samples, -1).nan_to_num(0, 0, 0)
-        rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
+        rows = rows.to(widened(rows.dtype))
         direction = torch.arange(1, rows.shape[1] + 1).to(rows).sin_()
         marks.append(torch.stack([rows @ direction, rows.norm(dim=1)], 1).double().cpu())
     device = tensors[places[0]].device.type

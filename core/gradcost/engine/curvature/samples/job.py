@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from gradcost.engine.curvature.check import spec_for_check
 from gradcost.engine.curvature.samples.budget import needs_of, tile_within
 from gradcost.engine.curvature.samples.check import check_quantities
 from gradcost.engine.curvature.samples.compute import (
@@ -81,8 +82,7 @@ def run_quantities(bench: Bench) -> tuple[Measurement, Verdict]:
     strategy = spec.strategy
     assert isinstance(strategy, Quantities)
     bench.progress("checking the quantities against autograd")
-    precision = "fp64" if spec.precision == "fp64" else "fp32"
-    scratch = _built(bench, spec.model_copy(update={"precision": precision}))
+    scratch = _built(bench, spec_for_check(spec))
     check = unless_out_of_memory(partial(check_quantities, scratch.workload, strategy))
     del scratch
     plain = unless_out_of_memory(bench.plain_cost)

@@ -10,6 +10,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from gradcost.engine.curvature.forward import widened
 from gradcost.engine.curvature.graph.activations import Activation, activation_at
 from gradcost.engine.curvature.graph.network import Edge
 from gradcost.engine.curvature.graph.private import Node, kind_of, saved, shape_of
@@ -56,7 +57,7 @@ class Perceptron:
     ) -> None:
         """The diagonal from `columns`, [samples, count, outputs], and the activations' `bends`."""
         sweep, first = self._sweep, next(iter(self._sweep.network.parameters.values()))
-        dtype = torch.promote_types(first.dtype, torch.float32)
+        dtype = widened(first.dtype)
         slopes = {a.output: a.slopes().to(dtype) for a in self._activations}
         diagonals = {n: first.new_zeros(shape_of(Edge(n, 0)), dtype=dtype) for n in self._layers}
         widths = [diagonal.shape[1] for diagonal in diagonals.values()]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gradcost.engine.curvature.evaluation import Evaluation
+from gradcost.engine.curvature.forward import widened
 from gradcost.engine.curvature.graph import kinds, probes
 from gradcost.engine.curvature.graph.network import (
     Edge,
@@ -30,8 +31,6 @@ from gradcost.engine.curvature.graph.private import (
 )
 from gradcost.errors import CurvatureError
 
-_CORES = ("LogSoftmax", "MseLoss", "BinaryCrossEntropyWithLogits")
-
 
 class Root(ABC):
     """A column has the shape of `edge`, which is what the loss's one curved op reads."""
@@ -39,7 +38,7 @@ class Root(ABC):
     def __init__(self, evaluation: Evaluation, core: Node, edge: Edge, samples: int) -> None:
         self.edge = edge
         self._evaluation, self._core, self._samples = evaluation, core, samples
-        self._dtype = torch.promote_types(dtype_of(edge), torch.float32)
+        self._dtype = widened(dtype_of(edge))
 
     def keeps_samples_first(self) -> bool:
         (inlet,), shape = self._evaluation.inlets, shape_of(self.edge)
@@ -151,7 +150,7 @@ def root_of(evaluation: Evaluation, samples: int) -> Root | None:
     if len(evaluation.inlets) != 1 or last in evaluation.inlets:
         return None
     curved = [n for n in in_order([last.node], frozenset(evaluation.inlets)) if not is_linear(n)]
-    if len(curved) != 1 or kind_of(core := curved[0]) not in _CORES:
+    if len(curved) != 1 or kind_of(core := curved[0]) not in kinds.LOSS_CORES:
         return None
     edge, *others = filter(None, operands_of(core))
     if others or (kind_of(core) == "LogSoftmax" and not shape_of(edge)):

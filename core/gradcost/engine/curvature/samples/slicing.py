@@ -9,11 +9,10 @@ from torch import Tensor
 
 from gradcost.engine.curvature.forward import same_forward
 from gradcost.engine.curvature.graph.network import edge_of, operands_of
-from gradcost.engine.curvature.graph.private import kind_of, saved, shape_of
+from gradcost.engine.curvature.graph.private import is_mean, kind_of, saved, shape_of
 from gradcost.engine.models.workload import Workload, mapped, tensors_in
 from gradcost.errors import CurvatureError
 
-_MEAN = 1
 _WHOLE_LOSSES = ("NllLoss", "NllLoss2D", "MseLoss", "BinaryCrossEntropyWithLogits")
 
 
@@ -82,7 +81,7 @@ def share_of(loss: Tensor) -> Share | None:
     last = edge_of(loss).node
     if kind_of(last) not in _WHOLE_LOSSES:
         return None
-    if saved(last, "reduction") != _MEAN:
+    if not is_mean(last):
         return Share(1, False)
     if kind_of(last).startswith("NllLoss"):
         return Share(float(saved(last, "total_weight")), True)
