@@ -19,7 +19,7 @@ from unittest.mock import patch
 import psutil
 
 from gradcost import read_spec
-from gradcost.engine.hollow import oracle
+from gradcost.engine.estimate import kernel_model as oracle
 from gradcost.engine.run import Request, run
 from gradcost.errors import EstimateError
 

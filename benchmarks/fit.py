@@ -12,9 +12,9 @@ import torch
 from benchmarks.checkpoint_peers import Steps
 from benchmarks.yardstick import cpu_seconds, step_peak_bytes
 from gradcost import plan_checkpoints
-from gradcost.engine.checkpoint.job import PlannedStep
 from gradcost.engine.models import build_workload
-from gradcost.engine.step import Step
+from gradcost.engine.techniques.checkpoint.job import PlannedStep
+from gradcost.engine.training.step import Step
 from gradcost.fit import solve
 from gradcost.fit.batches import largest
 from gradcost.launch import ForkServer, Launch

@@ -13,10 +13,10 @@ from torch import nn
 
 from benchmarks.pipeline import SCHEDULES, ours, wall_rounds
 from benchmarks.ranks import Ranks, start_fork_server
+from gradcost.engine.measure.recorder.devices import Cpu
 from gradcost.engine.models import Workload
-from gradcost.engine.pipeline.job.planning import Planner
-from gradcost.engine.recorder.devices import Cpu
 from gradcost.engine.run import run
+from gradcost.engine.techniques.pipeline.job.planning import Planner
 from gradcost.profile import PipelineSummary
 from gradcost.spec import parse_spec
 from gradcost.wire import Request

@@ -10,7 +10,7 @@ from multiprocessing.connection import wait
 import torch
 from torch import distributed
 
-from gradcost.engine.pipeline.job.crew import PRELOADED
+from gradcost.engine.ranks.group import PRELOADED
 
 
 def start_fork_server():

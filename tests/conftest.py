@@ -53,7 +53,7 @@ def settings_(environment, monkeypatch):
 
 @pytest.fixture
 def database(settings_):
-    from gradcost.store.migrate import open_database
+    from gradcost.service.store.migrate import open_database
 
     opened = open_database(settings_.database_url)
     yield opened

@@ -4,8 +4,8 @@ import zipfile
 
 import pytest
 
-from gradcost import bundle
 from gradcost.errors import BundleError, BundleTooLargeError
+from gradcost.schema import bundle
 
 
 def zipped(members, method=zipfile.ZIP_DEFLATED):

@@ -31,8 +31,9 @@ def test_the_engine_runs_with_torch_and_pydantic_alone():
     absent = "alembic celery fastapi httpx numpy psutil safetensors sqlalchemy transformers yaml"
     code = f"""
 sys.modules.update(dict.fromkeys({absent.split()}))
-import gradcost.engine.process
-from gradcost.engine.run import Request, run
+import gradcost.engine.process.main
+from gradcost.engine.run import Request
+from gradcost.engine.run import run
 print(run(Request(spec={{"model": {{"kind": "zoo", "name": "chain"}}, "steps": 1}})).profile.format)
 """
     assert "1" in loaded_by(code)

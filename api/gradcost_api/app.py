@@ -11,14 +11,16 @@ from starlette.concurrency import run_in_threadpool
 
 import gradcost
 from gradcost.errors import StoreError
-from gradcost.store import queue
-from gradcost_api import (
-    access,
+from gradcost.service.store import queue
+from gradcost_api import dashboard
+from gradcost_api.context import Context
+from gradcost_api.middleware import access
+from gradcost_api.middleware.guard import Guard
+from gradcost_api.replies import errors
+from gradcost_api.requests.parameters import refuse_unknown
+from gradcost_api.routes import (
     bundles,
-    dashboard,
-    errors,
     fits,
-    fleet,
     jobs,
     metrics,
     queries,
@@ -27,9 +29,7 @@ from gradcost_api import (
     submit,
     sweeps,
 )
-from gradcost_api.context import Context
-from gradcost_api.guard import Guard
-from gradcost_api.parameters import refuse_unknown
+from gradcost_api.routes import workers as fleet
 
 logger = logging.getLogger(__name__)
 

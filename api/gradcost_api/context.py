@@ -7,14 +7,14 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
-from gradcost.broker import Broker
-from gradcost.job import Job
+from gradcost.schema.job import Job
+from gradcost.service.broker import Broker
+from gradcost.service.store import tokens
+from gradcost.service.store.database import Database
+from gradcost.service.store.submitting import Sender, submit_each
 from gradcost.spec import Spec
-from gradcost.store import tokens
-from gradcost.store.database import Database
-from gradcost.store.submitting import Sender, submit_each
 from gradcost_api.batching import Batches
-from gradcost_api.roster import Roster
+from gradcost_api.live_workers import Roster
 
 
 @dataclass(frozen=True, kw_only=True)

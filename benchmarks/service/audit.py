@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 
-from gradcost.job import UNFINISHED
-from gradcost.store.database import Database
+from gradcost.schema.job import UNFINISHED
+from gradcost.service.store.database import Database
 
 _TABLE = "CREATE TABLE audit (job_id TEXT, old TEXT, new TEXT, attempt INTEGER)"
 _INSERT = "INSERT INTO audit VALUES (NEW.id, OLD.status, NEW.status, NEW.attempt);"

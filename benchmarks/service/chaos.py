@@ -21,7 +21,7 @@ from benchmarks.service.audit import start_audit, violations
 from benchmarks.service.deployment import KINDS, TINY, Deployment, Part, answers, deployed
 from benchmarks.service.servers import wait_until
 from gradcost import Client
-from gradcost.job import Job
+from gradcost.schema.job import Job
 
 LEASE_SECONDS = 3
 CLIENTS = 8

@@ -13,8 +13,8 @@ import httpx
 import psutil
 
 from benchmarks.service.servers import Postgres, Redis, free_port, wait_until
-from gradcost.store import tokens
-from gradcost.store.migrate import open_database
+from gradcost.service.store import tokens
+from gradcost.service.store.migrate import open_database
 
 KINDS = ("sqlite", "postgres")
 

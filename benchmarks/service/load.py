@@ -17,11 +17,11 @@ import sqlalchemy as sa
 from benchmarks.service.connection import Connection
 from benchmarks.service.deployment import KINDS, TINY, answers, deployed
 from benchmarks.service.servers import free_port, wait_until
-from gradcost.job import Worker
+from gradcost.schema.job import Worker
+from gradcost.service.store import lanes, queue, submitting, tables, workers
+from gradcost.service.store.database import Database
 from gradcost.spec import parse_spec
-from gradcost.store import lanes, queue, submitting, tables, workers
-from gradcost.store.database import Database
-from gradcost_worker.turns import Turns
+from gradcost_worker.scheduling import Turns
 
 CLIENTS, SUBMISSIONS, TOKENS, READERS = 50, 2000, 10, 2
 ROUNDS = 3

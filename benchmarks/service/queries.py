@@ -17,8 +17,8 @@ from benchmarks.service.connection import Connection
 from benchmarks.service.deployment import KINDS, deployed
 from gradcost.engine.run import Request, run
 from gradcost.profile import Profile
-from gradcost.store import history, lanes, queue, submitting, tables
-from gradcost.store.database import Database
+from gradcost.service.store import history, lanes, queue, submitting, tables
+from gradcost.service.store.database import Database
 
 FUNCTIONS = 500
 SIZES = (1_000, 10_000)

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from gradcost.client import Client
     from gradcost.delta import Delta, compare
-    from gradcost.engine.checkpoint import CheckpointPlan, plan_checkpoints
     from gradcost.engine.curvature import Block, Blocks, NewtonCG, QuantityResults, hbp, quantities
-    from gradcost.engine.pipeline import Pipeline, Stage, split
-    from gradcost.engine.recorder import Recording, memory_report, record, scope
+    from gradcost.engine.measure.recorder import Recording, memory_report, record, scope
+    from gradcost.engine.techniques.checkpoint import CheckpointPlan, plan_checkpoints
+    from gradcost.engine.techniques.pipeline import Pipeline, Stage, split
     from gradcost.errors import (
         BudgetError,
         CheckpointError,
@@ -68,32 +68,32 @@ _HOMES = {
     "Blocks": "engine.curvature",
     "BudgetError": "errors",
     "CheckpointError": "errors",
-    "CheckpointPlan": "engine.checkpoint",
+    "CheckpointPlan": "engine.techniques.checkpoint",
     "Client": "client",
     "CurvatureError": "errors",
     "Delta": "delta",
     "GradcostError": "errors",
     "JobFailedError": "errors",
     "NewtonCG": "engine.curvature",
-    "Pipeline": "engine.pipeline",
+    "Pipeline": "engine.techniques.pipeline",
     "PipelineError": "errors",
     "Profile": "profile",
     "QuantityResults": "engine.curvature",
-    "Recording": "engine.recorder",
+    "Recording": "engine.measure.recorder",
     "RecordingError": "errors",
     "ServiceError": "errors",
     "Spec": "spec",
     "SpecError": "errors",
-    "Stage": "engine.pipeline",
+    "Stage": "engine.techniques.pipeline",
     "compare": "delta",
     "hbp": "engine.curvature",
-    "memory_report": "engine.recorder",
-    "plan_checkpoints": "engine.checkpoint",
+    "memory_report": "engine.measure.recorder",
+    "plan_checkpoints": "engine.techniques.checkpoint",
     "quantities": "engine.curvature",
     "read_spec": "spec.reader",
-    "record": "engine.recorder",
-    "scope": "engine.recorder",
-    "split": "engine.pipeline",
+    "record": "engine.measure.recorder",
+    "scope": "engine.measure.recorder",
+    "split": "engine.techniques.pipeline",
 }
 
 

@@ -8,8 +8,8 @@ second is the engine's stdout and stderr. The third carries lines of `<event> <v
 from pathlib import Path
 from typing import Any
 
-from gradcost.checkout import Checkout
 from gradcost.profile import Value
+from gradcost.schema.checkout import Checkout
 from gradcost.spec import Spec
 
 REQUEST_FILE = "request.json"

@@ -1,1 +1,1 @@
-"""Alembic migrations. `gradcost.store.migrate` runs them."""
+"""Alembic migrations. `gradcost.service.store.migrate` runs them."""

@@ -3,9 +3,9 @@
 import sqlalchemy as sa
 from alembic import context
 
+from gradcost.service.store.database import Database
+from gradcost.service.store.tables import metadata
 from gradcost.settings import Settings
-from gradcost.store.database import Database
-from gradcost.store.tables import metadata
 
 
 def run(connection: sa.Connection) -> None:

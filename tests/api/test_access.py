@@ -6,9 +6,9 @@ from datetime import timedelta
 import pytest
 import sqlalchemy as sa
 
-from gradcost import bundle
 from gradcost.errors import ConflictError, SettingError
-from gradcost.store import jobs, tables, tokens
+from gradcost.schema import bundle
+from gradcost.service.store import jobs, tables, tokens
 from tests.support.queueing import saved, submit
 from tests.support.servers import on_sqlite
 from tests.support.serving import serving

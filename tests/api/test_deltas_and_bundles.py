@@ -1,6 +1,7 @@
 import gzip
 
-from gradcost import Client, bundle, compare
+from gradcost import Client, compare
+from gradcost.schema import bundle
 from tests.support.measuring import profile_of
 from tests.support.queueing import claim
 from tests.support.specs import MLP

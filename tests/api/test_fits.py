@@ -1,8 +1,8 @@
 from gradcost import Client
-from gradcost.answers import Fit
-from gradcost.placement import Demand
+from gradcost.schema.answers import Fit
+from gradcost.service.placement import Demand
+from gradcost.service.store import lanes
 from gradcost.spec import parse_spec
-from gradcost.store import lanes
 from tests.support.queueing import claim
 from tests.support.specs import MLP
 

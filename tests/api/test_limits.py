@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from gradcost import Client, ServiceError
 from gradcost.client import connection
-from gradcost.store import census
-from gradcost_api.rates import Buckets
+from gradcost.service.store import counts as census
+from gradcost_api.middleware.rates import Buckets
 from tests.api.test_access import bearer
 from tests.support.queueing import claim
 from tests.support.servers import on_sqlite

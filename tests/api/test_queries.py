@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gradcost import Client
-from gradcost.answers import Rival
 from gradcost.delta.frontier import frontier_of
 from gradcost.report.spreadsheet import csv_text
+from gradcost.schema.answers import Rival
 from tests.support.queueing import saved, submit
 from tests.support.specs import MLP_PARAMETER_BYTES
 

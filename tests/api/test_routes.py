@@ -6,9 +6,9 @@ import pytest
 
 from gradcost import Client, JobFailedError, ServiceError, Spec
 from gradcost.errors import SettingError
-from gradcost.job import Failure, Worker
+from gradcost.schema.job import Failure, Worker
+from gradcost.service.store import workers
 from gradcost.spec import ZooModel
-from gradcost.store import workers
 from tests.support.processes import eventually
 from tests.support.queueing import claim
 from tests.support.specs import MLP, factory

@@ -6,8 +6,8 @@ from benchmarks.service.deployment import deployed
 from benchmarks.service.schema import fuzz
 from benchmarks.service.servers import find_pg_ctl
 from gradcost import Client
-from gradcost.job import Worker
-from gradcost.store import tokens, workers
+from gradcost.schema.job import Worker
+from gradcost.service.store import tokens, workers
 from tests.support.processes import eventually
 from tests.support.queueing import claim, saved, submit
 from tests.support.servers import program

@@ -1,8 +1,8 @@
 import pytest
 
 from gradcost import Client, ServiceError
-from gradcost.job import Failure
-from gradcost.store import census
+from gradcost.schema.job import Failure
+from gradcost.service.store import counts as census
 from tests.support.queueing import TRACE, changed, claim
 from tests.support.specs import MLP
 

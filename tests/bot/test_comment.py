@@ -8,7 +8,7 @@ from gradcost import compare
 from gradcost.bot.comment import MAX_COMMENT_BYTES, comment_of, is_quiet
 from gradcost.bot.verdict import Result, Verdict
 from gradcost.delta import Cause, Difference
-from gradcost.job import Failure
+from gradcost.schema.job import Failure
 
 BASE, HEAD, MERGE = "a" * 40, "b" * 40, "c" * 40
 

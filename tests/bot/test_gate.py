@@ -3,7 +3,7 @@ import pytest
 from gradcost.bot.config import Gate, read_config
 from gradcost.bot.gate import Measured, judged
 from gradcost.errors import SettingError
-from gradcost.job import Failure
+from gradcost.schema.job import Failure
 
 MB = 10**6
 FAILED = Measured(failure=Failure(kind="model_error", message="no"))

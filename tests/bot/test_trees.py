@@ -9,8 +9,8 @@ from benchmarks.ci_project import Project
 from gradcost.bot.base import base_commit
 from gradcost.bot.git import Git
 from gradcost.bot.trees import base_tree, working_tree
-from gradcost.bundle import pack
 from gradcost.errors import GitError, SettingError
+from gradcost.schema.bundle import pack
 
 
 @pytest.fixture

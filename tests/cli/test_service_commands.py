@@ -6,8 +6,8 @@ import threading
 import pytest
 
 from gradcost.cli import main
-from gradcost.job import Failure
 from gradcost.report.text import profile_text
+from gradcost.schema.job import Failure
 from tests.support.processes import eventually
 from tests.support.queueing import TRACE, changed, claim, saved, submit
 from tests.support.servers import on_sqlite

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gradcost.report.spec_text import spec_yaml
+from gradcost.service.store import counts as census
 from gradcost.spec import parse_spec
 from gradcost.spec.reader import load_spec, read_spec
-from gradcost.store import census
 from gradcost_api.dashboard import builder
 from gradcost_api.dashboard.examples import EXAMPLES
 from tests.support.queueing import submit

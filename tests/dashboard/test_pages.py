@@ -5,9 +5,9 @@ import re
 from playwright.sync_api import expect
 
 from gradcost import Client
-from gradcost.job import Failure, Hardware, Worker
 from gradcost.report.html.standalone import standalone_page
-from gradcost.store import tokens, workers
+from gradcost.schema.job import Failure, Hardware, Worker
+from gradcost.service.store import tokens, workers
 from gradcost.units import format_bytes
 from tests.support.measuring import profile_of
 from tests.support.processes import Running, gradcost

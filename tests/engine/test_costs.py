@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gradcost.engine.costs import PRODUCTS
+from gradcost.engine.ops.costs import PRODUCTS
 
 
 class Counting(TorchDispatchMode):

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from gradcost.errors import JobFailedError
 from gradcost.fit import solve
 from gradcost.fit.batches import largest
-from gradcost.job import Failure
 from gradcost.launch import Outcome
 from gradcost.profile import Work
 from gradcost.report.fit import fit_text
+from gradcost.schema.job import Failure
 from gradcost.spec.fit import parse_question
 from tests.support.specs import MLP
 

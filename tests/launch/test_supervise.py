@@ -136,7 +136,9 @@ def test_children_of_an_engine_that_succeeds_are_killed_too(server, tmp_path):
 def test_a_fork_server_that_died_is_replaced(tmp_path):
     with ForkServer(scrubbed_environment("cpu"), preload=False) as own:
         servers = [
-            c for c in psutil.Process().children() if "gradcost.engine.forkserver" in c.cmdline()
+            c
+            for c in psutil.Process().children()
+            if "gradcost.engine.process.forkserver" in c.cmdline()
         ]
         newest = max(servers, key=psutil.Process.create_time)
         os.kill(newest.pid, signal.SIGKILL)

@@ -14,11 +14,11 @@ from alembic.migration import MigrationContext
 
 from gradcost import Profile
 from gradcost.errors import SettingError, StoreError
+from gradcost.service.store import history, jobs, lanes, listing, results, tables, transfer
+from gradcost.service.store.database import Database
+from gradcost.service.store.migrate import alembic_config, migrate, open_database
+from gradcost.service.store.tables import metadata
 from gradcost.spec import parse_spec
-from gradcost.store import history, jobs, lanes, listing, results, tables, transfer
-from gradcost.store.database import Database
-from gradcost.store.migrate import alembic_config, migrate, open_database
-from gradcost.store.tables import metadata
 from tests.support.processes import gradcost
 from tests.support.queueing import claim, submit
 from tests.support.servers import postgres_database

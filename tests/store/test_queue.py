@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gradcost.errors import ConflictError
-from gradcost.job import Failure, Worker
-from gradcost.store import jobs, queue, results, workers
+from gradcost.schema.job import Failure, Worker
+from gradcost.service.store import jobs, queue, results, workers
 from tests.support.queueing import claim, submit
 from tests.support.specs import factory
 

@@ -1,7 +1,7 @@
 import sqlalchemy as sa
 
 from gradcost import Profile
-from gradcost.store import jobs, results
+from gradcost.service.store import jobs, results
 from tests.support.queueing import saved
 
 

@@ -4,8 +4,8 @@ import pytest
 import sqlalchemy as sa
 
 from gradcost.errors import ConflictError
+from gradcost.service.store import bundles, retention, submitting, sweeps, tables
 from gradcost.spec import parse_spec
-from gradcost.store import bundles, retention, submitting, sweeps, tables
 from tests.support.queueing import saved, submit
 from tests.support.specs import MLP
 

@@ -4,10 +4,10 @@ import pytest
 import sqlalchemy as sa
 
 from gradcost.errors import SettingError
-from gradcost.job import Failure
+from gradcost.schema.job import Failure
+from gradcost.service.store import bundles, history, listing, submitting, tables, transfer
+from gradcost.service.store.migrate import open_database
 from gradcost.spec import parse_spec
-from gradcost.store import bundles, history, listing, submitting, tables, transfer
-from gradcost.store.migrate import open_database
 from tests.support.queueing import claim, saved, submit
 from tests.support.servers import on_sqlite
 from tests.support.specs import MLP

@@ -2,10 +2,10 @@
 
 import gzip
 
-from gradcost.job import Worker
+from gradcost.schema.job import Worker
+from gradcost.service.store import lanes, queue, submitting
 from gradcost.spec import Spec, parse_spec
-from gradcost.store import lanes, queue, submitting
-from gradcost_worker.turns import Turns
+from gradcost_worker.scheduling import Turns
 from tests.support.specs import MLP
 
 TRACE = gzip.compress(b'{"traceEvents": []}')

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import httpx
 import uvicorn
 
-from gradcost.broker import Broker
+from gradcost.service.broker import Broker
 from gradcost_api.app import create_app
 from gradcost_api.context import Context
 

@@ -7,10 +7,10 @@ import torch
 
 import gradcost
 from benchmarks import yardstick
-from gradcost.engine.checkpoint.plan import Instructions
-from gradcost.engine.checkpoint.planning import plan_step
-from gradcost.engine.checkpoint.rehearsal import Rehearsal
 from gradcost.engine.models.workload import Workload
+from gradcost.engine.techniques.checkpoint.dry_run import Rehearsal
+from gradcost.engine.techniques.checkpoint.plan import Instructions
+from gradcost.engine.techniques.checkpoint.planning import plan_step
 from gradcost.spec.strategies import Checkpoint
 
 

@@ -10,7 +10,7 @@ from benchmarks.service.chaos import chaos
 from benchmarks.service.deployment import TINY, deployed
 from benchmarks.service.servers import find_pg_ctl
 from gradcost import Client, ServiceError
-from gradcost.store import jobs
+from gradcost.service.store import jobs
 from tests.support.processes import eventually
 from tests.support.queueing import claim, saved, submit
 from tests.support.servers import program

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from gradcost.job import Worker
-from gradcost.store import jobs, results
+from gradcost.schema.job import Worker
+from gradcost.service.store import jobs, results
 from gradcost_worker import dispatcher
 from tests.support.processes import eventually, waiting_pids
 from tests.support.queueing import submit

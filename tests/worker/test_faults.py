@@ -7,8 +7,8 @@ import pytest
 import redis
 
 from gradcost import Client, JobFailedError
+from gradcost.service.store import jobs, results, workers
 from gradcost.spec import parse_spec
-from gradcost.store import jobs, results, workers
 from tests.support import queueing
 from tests.support.processes import Running, eventually, is_gone, waiting_pids
 from tests.support.servers import REDIS_URL

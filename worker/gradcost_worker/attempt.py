@@ -10,23 +10,23 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TypeVar
 
-from gradcost.bundle import unpack
-from gradcost.checkout import Checkout
 from gradcost.errors import DiskFullError, GradcostError, StoreError
 from gradcost.fit import solve
-from gradcost.job import Failure
 from gradcost.launch import ForkServer, Launch
 from gradcost.launch.log import BoundedLog
 from gradcost.launch.variants import measure_or_estimate, run_variant
-from gradcost.logs import fields
-from gradcost.printable import printable
-from gradcost.secrecy import redacted
+from gradcost.schema.bundle import unpack
+from gradcost.schema.checkout import Checkout
+from gradcost.schema.job import Failure
+from gradcost.service.store import bundles, fits
+from gradcost.service.store.queue import Lease
 from gradcost.settings import Settings
 from gradcost.spec import parse_spec
 from gradcost.spec.fit import Question
 from gradcost.spec.source import Source
-from gradcost.store import bundles, fits
-from gradcost.store.queue import Lease
+from gradcost.system.logs import fields
+from gradcost.system.printable import printable
+from gradcost.system.redaction import redacted
 
 logger = logging.getLogger(__name__)
 

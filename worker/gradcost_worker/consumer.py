@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-from gradcost.broker import WAKE, Broker, queue_name
+from gradcost.service.broker import WAKE, Broker, queue_name
 
 
 def start_consumer(broker: Broker, worker_id: str, wake: Callable[[], None]) -> None:

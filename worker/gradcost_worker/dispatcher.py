@@ -6,15 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
 
 from gradcost.errors import StoreError
-from gradcost.job import Worker
 from gradcost.launch import ForkServer
 from gradcost.launch.environment import scrubbed_environment
-from gradcost.logs import fields
+from gradcost.schema.job import Worker
+from gradcost.service.store import lanes, queue, workers
+from gradcost.service.store.database import Database
 from gradcost.settings import Settings
-from gradcost.store import lanes, queue, workers
-from gradcost.store.database import Database
+from gradcost.system.logs import fields
 from gradcost_worker.attempt import Attempt
-from gradcost_worker.turns import Choice, Turns
+from gradcost_worker.scheduling import Choice, Turns
 
 logger = logging.getLogger(__name__)
 

@@ -7,14 +7,14 @@ import time
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-from gradcost.broker import Broker
 from gradcost.errors import StoreError
-from gradcost.job import Worker
 from gradcost.launch.devices import Equipment
-from gradcost.logs import fields
+from gradcost.schema.job import Worker
+from gradcost.service.broker import Broker
+from gradcost.service.store import queue, workers
+from gradcost.service.store.migrate import open_database
 from gradcost.settings import Settings
-from gradcost.store import queue, workers
-from gradcost.store.migrate import open_database
+from gradcost.system.logs import fields
 from gradcost_worker.consumer import start_consumer
 from gradcost_worker.dispatcher import Dispatcher
 

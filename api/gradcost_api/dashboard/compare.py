@@ -5,18 +5,19 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
-from gradcost.answers import Frontier
 from gradcost.delta import compare
 from gradcost.delta.frontier import frontier_of
 from gradcost.errors import RequestError
-from gradcost.job import UNFINISHED, Job
 from gradcost.report import changes
 from gradcost.report.html.frontier import frontier_chart, rival_titles
 from gradcost.report.html.timeline import STACK, overlaid_chart
-from gradcost.store import jobs, results, rivals, sweeps
+from gradcost.schema.answers import Frontier
+from gradcost.schema.job import UNFINISHED, Job
+from gradcost.service.store import frontier as rivals
+from gradcost.service.store import jobs, results, sweeps
 from gradcost_api.context import Context, Shared
-from gradcost_api.pages import page, url
-from gradcost_api.parameters import OptionalText, Per, Text
+from gradcost_api.replies.pages import page, url
+from gradcost_api.requests.parameters import OptionalText, Per, Text
 
 router = APIRouter()
 

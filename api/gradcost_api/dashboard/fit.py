@@ -7,17 +7,17 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
 from gradcost.errors import GradcostError
+from gradcost.service.store import fits, jobs
 from gradcost.spec.fit import parse_question
 from gradcost.spec.reader import load_spec
-from gradcost.store import fits, jobs
-from gradcost_api.access import Asking
 from gradcost_api.context import Shared
 from gradcost_api.dashboard.examples import EXAMPLES
 from gradcost_api.dashboard.forms import Posted, idempotency_key, new_nonce, spec_to_edit
-from gradcost_api.errors import public_message, status_of
-from gradcost_api.fits import accept_fit
-from gradcost_api.pages import page
-from gradcost_api.parameters import OptionalText
+from gradcost_api.middleware.access import Asking
+from gradcost_api.replies.errors import public_message, status_of
+from gradcost_api.replies.pages import page
+from gradcost_api.requests.parameters import OptionalText
+from gradcost_api.routes.fits import accept_fit
 
 router = APIRouter()
 

@@ -9,10 +9,10 @@ from fastapi import Depends, Request
 from pydantic import BaseModel
 
 from gradcost.errors import RequestError, SpecTooLargeError
-from gradcost.job import Job
 from gradcost.report.spec_text import spec_yaml
+from gradcost.schema.job import Job
 from gradcost.spec.document import MAX_SPEC_BYTES
-from gradcost_api.bodies import read_body
+from gradcost_api.requests.bodies import read_body
 
 # A browser writes one byte as up to three.
 _MOST_BYTES = 3 * MAX_SPEC_BYTES + 4096

@@ -5,13 +5,13 @@ from typing import Literal
 
 from fastapi import APIRouter, Request, Response
 
-from gradcost.answers import Point
-from gradcost.report.html.course import course_charts
-from gradcost.store import functions, history
-from gradcost_api import filters
+from gradcost.report.html.history_chart import course_charts
+from gradcost.schema.answers import Point
+from gradcost.service.store import functions, history
 from gradcost_api.context import Shared
-from gradcost_api.pages import page
-from gradcost_api.parameters import Cursor, Limit, OptionalText
+from gradcost_api.replies.pages import page
+from gradcost_api.requests import filters
+from gradcost_api.requests.parameters import Cursor, Limit, OptionalText
 
 router = APIRouter()
 

@@ -5,22 +5,22 @@ from typing import Any, get_args
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 
-from gradcost.answers import Direction, Fit, JobSort
-from gradcost.job import Status
 from gradcost.report.fit import fit_headline
 from gradcost.report.html.candidates import candidates_chart
 from gradcost.report.html.page import profile_view
-from gradcost.store import fits, jobs, listing, results
-from gradcost_api import filters
-from gradcost_api.access import Asking
+from gradcost.schema.answers import Direction, Fit, JobSort
+from gradcost.schema.job import Status
+from gradcost.service.store import fits, jobs, listing, results
 from gradcost_api.context import Shared
 from gradcost_api.dashboard.builder import STRATEGIES
 from gradcost_api.dashboard.examples import EXAMPLES
 from gradcost_api.dashboard.forms import new_nonce
-from gradcost_api.jobs import cancel_job, delete_job
-from gradcost_api.pages import page
-from gradcost_api.parameters import Cursor, Limit
-from gradcost_api.waiting import explained
+from gradcost_api.middleware.access import Asking
+from gradcost_api.replies.pages import page
+from gradcost_api.replies.waiting import explained
+from gradcost_api.requests import filters
+from gradcost_api.requests.parameters import Cursor, Limit
+from gradcost_api.routes.jobs import cancel_job, delete_job
 
 router = APIRouter()
 

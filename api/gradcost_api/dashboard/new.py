@@ -8,19 +8,19 @@ from starlette.concurrency import run_in_threadpool
 
 from gradcost.errors import GradcostError, NotFoundError
 from gradcost.report.spec_text import spec_yaml
+from gradcost.service.store import jobs
 from gradcost.spec import parse_spec
 from gradcost.spec.names import advice, brief
 from gradcost.spec.reader import load_spec
-from gradcost.store import jobs
-from gradcost_api.access import Asking
 from gradcost_api.context import Shared
 from gradcost_api.dashboard import builder
 from gradcost_api.dashboard.examples import EXAMPLES
 from gradcost_api.dashboard.forms import Posted, idempotency_key, new_nonce, spec_to_edit
-from gradcost_api.errors import public_message, status_of
-from gradcost_api.pages import page
-from gradcost_api.parameters import OptionalText
-from gradcost_api.submit import accept
+from gradcost_api.middleware.access import Asking
+from gradcost_api.replies.errors import public_message, status_of
+from gradcost_api.replies.pages import page
+from gradcost_api.requests.parameters import OptionalText
+from gradcost_api.routes.submit import accept
 
 router = APIRouter()
 

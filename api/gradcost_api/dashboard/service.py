@@ -4,11 +4,11 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from gradcost.store import listing
+from gradcost.service.store import listing
 from gradcost_api.context import Shared
-from gradcost_api.fleet import list_workers
-from gradcost_api.pages import page
-from gradcost_api.waiting import explained
+from gradcost_api.replies.pages import page
+from gradcost_api.replies.waiting import explained
+from gradcost_api.routes.workers import list_workers
 
 router = APIRouter()
 

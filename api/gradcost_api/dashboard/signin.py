@@ -7,12 +7,12 @@ from fastapi.responses import RedirectResponse
 from starlette.concurrency import run_in_threadpool
 
 from gradcost.errors import AccessError, ForbiddenError
-from gradcost.store import tokens
-from gradcost_api.access import COOKIE, Caller
+from gradcost.service.store import tokens
 from gradcost_api.context import Shared
 from gradcost_api.dashboard.forms import Posted
-from gradcost_api.errors import status_of
-from gradcost_api.pages import page
+from gradcost_api.middleware.access import COOKIE, Caller
+from gradcost_api.replies.errors import status_of
+from gradcost_api.replies.pages import page
 
 router = APIRouter()
 

@@ -7,8 +7,8 @@ from gradcost.bot.config import Gate
 from gradcost.bot.verdict import Outcome, Result
 from gradcost.delta import Delta, compare
 from gradcost.delta.threshold import direction_of
-from gradcost.job import Failure
 from gradcost.profile import Profile
+from gradcost.schema.job import Failure
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from gradcost import settings
 from gradcost.bot.gate import Measured
 from gradcost.bot.measurer import Setting, Task
 from gradcost.bot.trees import Tree
-from gradcost.checkout import Checkout
 from gradcost.errors import GradcostError
-from gradcost.job import Failure
 from gradcost.launch import ForkServer, Launch, supervise
 from gradcost.launch.environment import callers_environment
+from gradcost.schema.checkout import Checkout
+from gradcost.schema.job import Failure
 
 # The bot's own. The model's code has no use for them.
 _TOKENS = ("GITHUB_TOKEN", "GH_TOKEN", "GITLAB_TOKEN", "GRADCOST_TOKEN")

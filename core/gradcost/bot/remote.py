@@ -5,16 +5,16 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from fnmatch import fnmatch
 
-from gradcost import bundle
 from gradcost.bot.gate import Measured
 from gradcost.bot.measurer import Setting, Task
 from gradcost.bot.trees import Tree
 from gradcost.client import Client, JobHandle
 from gradcost.errors import JobFailedError, ServiceError
-from gradcost.job import Failure
-from gradcost.printable import printable
+from gradcost.schema import bundle
+from gradcost.schema.job import Failure
 from gradcost.spec import Spec, parse_spec
 from gradcost.spec.source import Source
+from gradcost.system.printable import printable
 
 # The label by which the same spec on the same files is found again.
 _RECIPE = "recipe"

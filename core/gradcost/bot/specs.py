@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gradcost.bot.trees import Tree
 from gradcost.errors import SettingError, SpecError
-from gradcost.job import Failure
+from gradcost.schema.job import Failure
 from gradcost.spec import Spec
 from gradcost.spec.reader import read_spec
 

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from gradcost.delta import Delta
-from gradcost.job import Failure
 from gradcost.profile import Value
+from gradcost.schema.job import Failure
 
 # The most serious first.
 Outcome = Literal[

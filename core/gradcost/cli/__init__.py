@@ -8,7 +8,7 @@ from importlib import import_module
 
 from gradcost.cli.flags import make_parser
 from gradcost.errors import GradcostError, JobFailedError, ServiceError
-from gradcost.printable import printable
+from gradcost.system.printable import printable
 
 _BAD_INPUT = {
     *("invalid_spec", "too_large", "invalid_setting", "missing_extra"),
@@ -39,7 +39,7 @@ def print_error(error: GradcostError) -> None:
 
 
 def _report(error: GradcostError, as_json: bool) -> int:
-    from gradcost.job import Failure
+    from gradcost.schema.job import Failure
 
     print_error(error)
     if as_json:

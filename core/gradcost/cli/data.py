@@ -10,7 +10,7 @@ from gradcost.errors import SettingError
 from gradcost.settings import Settings
 
 if TYPE_CHECKING:
-    from gradcost.store.database import Database
+    from gradcost.service.store.database import Database
 
 
 def settings_of(options: Namespace) -> Settings:
@@ -24,8 +24,8 @@ def settings_of(options: Namespace) -> Settings:
 
 @contextmanager
 def database_of(options: Namespace, must_exist: bool = False) -> Iterator["Database"]:
-    from gradcost.store.database import Database, sqlite_file
-    from gradcost.store.migrate import migrate
+    from gradcost.service.store.database import Database, sqlite_file
+    from gradcost.service.store.migrate import migrate
 
     url = settings_of(options).database_url
     if must_exist and (file := sqlite_file(url)) and not file.exists():

@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 
 from gradcost import settings
-from gradcost.answers import Fit
 from gradcost.cli.files import check_writable
 from gradcost.cli.progress import ProgressLine
 from gradcost.cli.result import show_fit
@@ -17,6 +16,7 @@ from gradcost.launch import ForkServer, Launch
 from gradcost.launch.environment import callers_environment
 from gradcost.launch.variants import run_variant
 from gradcost.report.spec_text import spec_yaml
+from gradcost.schema.answers import Fit
 from gradcost.spec.fit import Question, parse_question
 from gradcost.spec.reader import read_spec
 

@@ -19,8 +19,8 @@ def health(options: Namespace) -> int:
 
 
 def _of_worker() -> int:
-    from gradcost.store import workers
-    from gradcost.store.database import Database
+    from gradcost.service.store import workers
+    from gradcost.service.store.database import Database
 
     host = socket.gethostname()
     with closing(Database(Settings.from_environment().database_url)) as database:

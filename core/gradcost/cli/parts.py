@@ -30,7 +30,7 @@ def worker(options: Namespace) -> int:
 
 
 def _require_a_token(options: Namespace) -> None:
-    from gradcost.store import tokens
+    from gradcost.service.store import tokens
 
     with database_of(options) as database:
         if all(token.revoked_at for token in tokens.by_digest(database).values()):

@@ -7,14 +7,14 @@ from typing import Any
 
 import httpx
 
-from gradcost.answers import History
 from gradcost.cli.files import check_writable
 from gradcost.cli.result import show_fit, show_result
 from gradcost.client import Client
 from gradcost.errors import SettingError
-from gradcost.job import Job
 from gradcost.report.html.standalone import standalone_page
 from gradcost.report.listings import functions_text, history_text, job_line, jobs_text
+from gradcost.schema.answers import History
+from gradcost.schema.job import Job
 
 _OF_JOBS = ("name", "search", "model", "status", "strategy", "device", "label", "sort", "order")
 _OF_FUNCTIONS = ("phase", "module", "search", "group", "sort", "limit")

@@ -2,12 +2,12 @@
 
 import json
 
-from gradcost.answers import Fit
 from gradcost.cli import print_error
-from gradcost.job import Failure
 from gradcost.profile import Profile
 from gradcost.report.fit import fit_text
 from gradcost.report.text import profile_text
+from gradcost.schema.answers import Fit
+from gradcost.schema.job import Failure
 
 
 def show_result(profile: Profile, failure: Failure | None, as_json: bool) -> int:

@@ -3,12 +3,12 @@
 import sys
 from argparse import Namespace
 
-from gradcost.answers import Sweep
 from gradcost.cli.progress import ProgressLine
 from gradcost.client import Client
 from gradcost.errors import SettingError, SpecError
-from gradcost.job import UNFINISHED
 from gradcost.report.listings import sweep_text
+from gradcost.schema.answers import Sweep
+from gradcost.schema.job import UNFINISHED
 from gradcost.spec.reader import read_spec
 from gradcost.spec.yaml_text import load_yaml
 

@@ -8,7 +8,7 @@ from pydantic_core import to_json
 
 from gradcost.cli.data import database_of
 from gradcost.report.table import table
-from gradcost.store import tokens
+from gradcost.service.store import tokens
 
 
 def create(options: Namespace) -> int:

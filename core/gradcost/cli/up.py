@@ -13,9 +13,9 @@ from gradcost.cli.data import settings_of
 from gradcost.cli.parts import api_command, listen, worker_command
 from gradcost.client import Client
 from gradcost.errors import ServiceError
-from gradcost.secrecy import hide_process
-from gradcost.store import workers
-from gradcost.store.migrate import open_database
+from gradcost.service.store import workers
+from gradcost.service.store.migrate import open_database
+from gradcost.system.redaction import hide_process
 
 _STOP_SECONDS = 20
 _BANNER = """\

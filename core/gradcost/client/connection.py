@@ -9,7 +9,7 @@ from typing import Any
 import httpx
 
 from gradcost.errors import ServiceError, SettingError
-from gradcost.secrecy import redacted
+from gradcost.system.redaction import redacted
 
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 # The service has not acted on these. After a proxy's two, it may have.

@@ -7,11 +7,11 @@ from urllib.parse import quote
 
 import httpx
 
-from gradcost.answers import Fit, Sweep
 from gradcost.client.connection import Connection
 from gradcost.errors import JobFailedError
-from gradcost.job import Job
 from gradcost.profile import Profile
+from gradcost.schema.answers import Fit, Sweep
+from gradcost.schema.job import Job
 
 _POLL_SECONDS = 0.5
 

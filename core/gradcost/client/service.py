@@ -9,14 +9,14 @@ import httpx
 from pydantic_core import to_json
 
 from gradcost import settings
-from gradcost.answers import Point
-from gradcost.bundle import digest_of
 from gradcost.client.connection import Connection, header
 from gradcost.client.handles import FitHandle, JobHandle, SweepHandle
 from gradcost.delta import Delta
 from gradcost.errors import ServiceError
-from gradcost.job import Job, Status
 from gradcost.profile import Value
+from gradcost.schema.answers import Point
+from gradcost.schema.bundle import digest_of
+from gradcost.schema.job import Job, Status
 from gradcost.spec import Spec, parse_spec
 from gradcost.spec.reader import read_spec
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
-from gradcost.answers import Frontier, Rival
+from gradcost.schema.answers import Frontier, Rival
 
 _UNTIMED = "An estimate has no time, so it has no place on the frontier."
 

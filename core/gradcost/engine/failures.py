@@ -4,19 +4,19 @@ import traceback
 from pathlib import Path
 
 from gradcost import wire
-from gradcost.engine.environment import device_of
-from gradcost.engine.exhaustion import is_out_of_memory, limit_on
-from gradcost.engine.recorder.sources import is_users
+from gradcost.engine.measure.environment import device_of
+from gradcost.engine.measure.recorder.sources import is_users
+from gradcost.engine.out_of_memory import is_out_of_memory, limit_on
 from gradcost.errors import GradcostError
-from gradcost.job import Failure
-from gradcost.printable import printable
+from gradcost.schema.job import Failure
+from gradcost.system.printable import printable
 from gradcost.units import format_bytes
 
 _MAX_MESSAGE = 4000
 _MAX_TRACEBACK = 20_000
 _RUNNING_THE_MODEL = {
-    ("engine", "step.py"),
-    ("checkpoint", "rehearsal.py"),
+    ("training", "step.py"),
+    ("checkpoint", "dry_run.py"),
     ("graph", "part.py"),
     ("runtime", "passes.py"),
     ("models", "__init__.py"),

@@ -5,25 +5,25 @@ from dataclasses import dataclass
 
 import torch
 
-from gradcost.engine import origin
-from gradcost.engine.additivity import on_few_samples
-from gradcost.engine.checkpoint.job import run_checkpoint
-from gradcost.engine.curvature.job import run_hbp
-from gradcost.engine.curvature.samples.job import run_quantities
-from gradcost.engine.environment import describe, device_of
-from gradcost.engine.estimate import as_estimate, estimating
-from gradcost.engine.hollow.session import HollowDevice
-from gradcost.engine.measure import Figures, Measurement, Progress
+from gradcost.engine import provenance as origin
+from gradcost.engine.estimate.profile import as_estimate, estimating
+from gradcost.engine.estimate.session import HollowDevice
+from gradcost.engine.job import Bench, Verdict
+from gradcost.engine.measure.environment import describe, device_of
+from gradcost.engine.measure.recorder.calls import Call
 from gradcost.engine.models import import_libraries
-from gradcost.engine.pipeline.job.crew import Crew
-from gradcost.engine.pipeline.job.job import run_pipeline
-from gradcost.engine.recorder.calls import Call
-from gradcost.engine.step import Step
-from gradcost.engine.strategy import Bench, Verdict
-from gradcost.job import Failure
-from gradcost.printable import printable
+from gradcost.engine.ranks.group import Crew
+from gradcost.engine.techniques.checkpoint.job import run_checkpoint
+from gradcost.engine.techniques.hbp import run_hbp
+from gradcost.engine.techniques.pipeline.job.job import run_pipeline
+from gradcost.engine.techniques.quantities import run_quantities
+from gradcost.engine.training.additivity import on_few_samples
+from gradcost.engine.training.loop import Figures, Measurement, Progress
+from gradcost.engine.training.step import Step
 from gradcost.profile import FORMAT, Check, Profile, Time
-from gradcost.secrecy import redacted
+from gradcost.schema.job import Failure
+from gradcost.system.printable import printable
+from gradcost.system.redaction import redacted
 from gradcost.wire import Request
 
 _NO_CHECK = Check(

@@ -3,7 +3,6 @@
 from itertools import islice
 from math import inf
 
-from gradcost.answers import Candidate, Fit
 from gradcost.delta.frontier import unbeaten
 from gradcost.fit.batches import largest_batches
 from gradcost.fit.numerics import change_of, doubts_about
@@ -11,6 +10,7 @@ from gradcost.fit.search import Search
 from gradcost.fit.shortfall import shortfall
 from gradcost.fit.snippet import snippet_of
 from gradcost.fit.trials import Runner, Trial, Trials
+from gradcost.schema.answers import Candidate, Fit
 from gradcost.spec.fit import Question
 
 _UNMEASURED = "The best is predicted, and has not run."

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import gradcost
 from gradcost.errors import SettingError
-from gradcost.job import Hardware
 from gradcost.launch import memory
 from gradcost.launch.environment import harmless_variables
-from gradcost.processor import cpu_name
+from gradcost.schema.job import Hardware
 from gradcost.spec.needs import LIBRARIES
+from gradcost.system.processor import cpu_name
 
 
 class Equipment(NamedTuple):
@@ -46,7 +46,7 @@ def equipment(asked: Sequence[str], memory_limit_bytes: int | None) -> Equipment
 
 def _probe() -> Any:
     probe = subprocess.run(
-        [sys.executable, "-P", "-m", "gradcost.engine.probe"],
+        [sys.executable, "-P", "-m", "gradcost.engine.process.probe"],
         env=harmless_variables(),
         capture_output=True,
         text=True,

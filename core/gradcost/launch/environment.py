@@ -3,7 +3,7 @@
 import os
 import re
 
-from gradcost.secrecy import redacted
+from gradcost.system.redaction import redacted
 
 _KEPT = re.compile(
     r"PATH|HOME|USER|LOGNAME|LANG|TZ|TMPDIR|VIRTUAL_ENV|CONDA_PREFIX|CC|CXX|SSL_CERT_(FILE|DIR)"

@@ -1,6 +1,6 @@
 """An engine's output, bounded: the start says how it began, the end how it failed."""
 
-from gradcost.printable import printable
+from gradcost.system.printable import printable
 
 _HALF_BYTES = 128 * 1024
 

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import psutil
 
-from gradcost.cgroups import cgroup_rooms_bytes
+from gradcost.system.cgroups import cgroup_rooms_bytes
 
 # The rest is left to the worker and to the machine's other users.
 _SHARE_OF_FREE = 0.8

@@ -40,7 +40,13 @@ class ForkServer:
     def _start(self) -> None:
         self._connection, theirs = socket.socketpair()
         # -P keeps a `random.py` in the working folder from replacing the real one.
-        command = [sys.executable, "-P", "-m", "gradcost.engine.forkserver", str(theirs.fileno())]
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "gradcost.engine.process.forkserver",
+            str(theirs.fileno()),
+        ]
         with theirs:
             self._process = subprocess.Popen(
                 command + ["--preload"] * self._preload,

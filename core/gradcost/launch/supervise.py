@@ -10,17 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from gradcost import wire
-from gradcost.checkout import Checkout
-from gradcost.endings import ending_of
 from gradcost.errors import JobFailedError
-from gradcost.job import Failure
 from gradcost.launch import memory
 from gradcost.launch.engine import EngineProcess
+from gradcost.launch.gpu_sharing import Neighbours
 from gradcost.launch.hub import fetch_config
-from gradcost.launch.neighbours import Neighbours
 from gradcost.launch.server import ForkServer
 from gradcost.profile import Profile
+from gradcost.schema.checkout import Checkout
+from gradcost.schema.job import Failure
 from gradcost.spec import HfModel, Spec
+from gradcost.system.exit_status import ending_of
 from gradcost.units import format_bytes
 
 _TICK_SECONDS = 0.2

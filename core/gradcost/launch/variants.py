@@ -4,9 +4,9 @@ from contextlib import suppress
 from dataclasses import replace
 
 from gradcost.errors import GradcostError, JobFailedError
-from gradcost.job import Failure
 from gradcost.launch.server import ForkServer
 from gradcost.launch.supervise import Launch, Outcome, supervise
+from gradcost.schema.job import Failure
 from gradcost.spec import Spec
 from gradcost.units import format_bytes
 

@@ -1,8 +1,8 @@
 """A fit for a terminal."""
 
-from gradcost.answers import Candidate, Fit
 from gradcost.report.listings import bytes_cell, seconds_cell
 from gradcost.report.table import inert, table
+from gradcost.schema.answers import Candidate, Fit
 from gradcost.units import format_bytes
 
 

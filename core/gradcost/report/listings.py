@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gradcost.answers import GROUP_FIELDS, Grouping, History, Sweep
-from gradcost.job import Job
 from gradcost.report.changes import signed
 from gradcost.report.table import inert, table
 from gradcost.report.totals import module_title
+from gradcost.schema.answers import GROUP_FIELDS, Grouping, History, Sweep
+from gradcost.schema.job import Job
 from gradcost.units import format_bytes, format_seconds
 
 

@@ -2,9 +2,9 @@
 
 from collections import Counter, defaultdict
 
-from gradcost.answers import ModuleTotal
 from gradcost.profile import Category, Profile, Work
 from gradcost.report.totals import is_wait
+from gradcost.schema.answers import ModuleTotal
 
 
 def module_totals(profile: Profile) -> list[ModuleTotal]:

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gradcost.errors import SpecError
-from gradcost.printable import UNSTORABLE, printable
 from gradcost.spec.names import Place, brief, dotted
+from gradcost.system.printable import UNSTORABLE, printable
 
 MAX_SPEC_BYTES = 1024 * 1024
 MAX_DEPTH = 32

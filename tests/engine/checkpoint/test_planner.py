@@ -10,11 +10,11 @@ from torch import nn
 
 import gradcost
 from benchmarks import yardstick
-from gradcost.engine.checkpoint import by_ops
-from gradcost.engine.checkpoint.planner.layout import Layout
-from gradcost.engine.checkpoint.planner.policies import articulation_points
-from gradcost.engine.checkpoint.planner.simulate import KEEP, ONCE, simulate
 from gradcost.engine.models.zoo import FACTORIES
+from gradcost.engine.techniques.checkpoint import by_ops
+from gradcost.engine.techniques.checkpoint.planner.layout import Layout
+from gradcost.engine.techniques.checkpoint.planner.policies import articulation_points
+from gradcost.engine.techniques.checkpoint.planner.simulate import KEEP, ONCE, simulate
 from tests.support.hard_cases import stack
 from tests.support.random_graphs import random_graph
 from tests.support.training import Trainee, assert_trains_alike

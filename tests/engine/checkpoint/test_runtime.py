@@ -9,8 +9,8 @@ from torch import nn
 
 import gradcost
 from benchmarks import yardstick
-from gradcost.engine.checkpoint.plan import Instructions
 from gradcost.engine.models.zoo import FACTORIES
+from gradcost.engine.techniques.checkpoint.plan import Instructions
 from tests.support.hard_cases import CASES, SELF_CHANGING, UNSEEN_WRITES, WIDTH, Block, stack
 from tests.support.random_graphs import random_graph
 from tests.support.training import (

@@ -13,12 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gradcost
 from tests.support.chains import GENERAL, Apply, LastStep, Residual, chain, with_activation
-from tests.support.dense_curvature import (
-    MODES,
-    Definitions,
-    assert_blocks_match,
-    whole_blocks,
-)
+from tests.support.dense_curvature import MODES, Definitions, assert_blocks_match, whole_blocks
 
 
 def dense(blocks):

@@ -12,10 +12,10 @@ from torch import nn
 import gradcost
 from benchmarks.yardstick import step_peak_bytes
 from gradcost.engine.curvature.samples import sums, terms
-from gradcost.engine.curvature.samples.job import QuantitiesStep
 from gradcost.engine.models import build_workload
 from gradcost.engine.models.zoo import FACTORIES
-from gradcost.engine.step import Step
+from gradcost.engine.techniques.quantities import QuantitiesStep
+from gradcost.engine.training.step import Step
 from gradcost.report.text import profile_text
 from gradcost.spec import parse_spec
 from gradcost.spec.strategies import Quantity

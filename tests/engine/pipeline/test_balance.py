@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from torch import Tensor, nn
 
 import gradcost
-from gradcost.engine import hollow
-from gradcost.engine.pipeline.graph.balance import cuts_by_size
-from gradcost.engine.pipeline.graph.program import Op, Program
-from gradcost.engine.pipeline.graph.survey import OpCost
+from gradcost.engine.ops import estimating as hollow
+from gradcost.engine.techniques.pipeline.graph.balance import cuts_by_size
+from gradcost.engine.techniques.pipeline.graph.program import Op, Program
+from gradcost.engine.techniques.pipeline.graph.survey import OpCost
 from tests.support.pipelines import built
 
 CLOCK = SimpleNamespace(seconds=0.0)

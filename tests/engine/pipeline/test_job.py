@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from gradcost import JobFailedError, PipelineError, SpecError
-from gradcost.engine.pipeline.job import job
+from gradcost.engine.techniques.pipeline.job import job
 from gradcost.profile import PipelineSummary, Profile
 from gradcost.report.text import profile_text
 from gradcost.report.trace import trace_document

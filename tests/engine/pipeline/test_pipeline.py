@@ -12,11 +12,11 @@ from torch import distributed, nn
 import gradcost
 from benchmarks.ranks import RankError
 from gradcost import PipelineError, SpecError
-from gradcost.engine.pipeline.cutting import Cutting, Programs
-from gradcost.engine.pipeline.graph.balance import cuts_by_size
-from gradcost.engine.pipeline.graph.survey import survey
-from gradcost.engine.pipeline.job.orders import packed, unpacked
-from gradcost.engine.pipeline.stages import stages_of
+from gradcost.engine.techniques.pipeline.cutting import Cutting, Programs
+from gradcost.engine.techniques.pipeline.graph.balance import cuts_by_size
+from gradcost.engine.techniques.pipeline.graph.survey import survey
+from gradcost.engine.techniques.pipeline.job.messages import packed, unpacked
+from gradcost.engine.techniques.pipeline.stages import stages_of
 from tests.support import split_cases
 from tests.support.pipelines import (
     assert_like,

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gradcost.engine.pipeline.predict.forecast import pace_of
-from gradcost.engine.pipeline.predict.timing import Costs, simulate
-from gradcost.engine.pipeline.schedule import forward_only, in_flight, orders, ticks
+from gradcost.engine.techniques.pipeline.predict.forecast import pace_of
+from gradcost.engine.techniques.pipeline.predict.timing import Costs, simulate
+from gradcost.engine.techniques.pipeline.schedule import forward_only, in_flight, orders, ticks
 from gradcost.profile import Lap, Link
 from gradcost.spec.strategies import Flow
 

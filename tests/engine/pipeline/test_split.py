@@ -8,8 +8,8 @@ from torch.utils.checkpoint import checkpoint
 import gradcost
 from gradcost import PipelineError, SpecError
 from gradcost.engine.models import Workload
-from gradcost.engine.pipeline.cutting import Cutting
-from gradcost.engine.pipeline.stages import stages_of
+from gradcost.engine.techniques.pipeline.cutting import Cutting
+from gradcost.engine.techniques.pipeline.stages import stages_of
 from tests.support import split_cases
 from tests.support.measuring import line_of
 from tests.support.pipelines import built

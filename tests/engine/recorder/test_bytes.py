@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradcost
-from gradcost.engine.recorder.peak import MAX_MOMENTS
+from gradcost.engine.measure.recorder.peak import MAX_MOMENTS
 from tests.support.measuring import line_of, short, yardstick_peak
 
 

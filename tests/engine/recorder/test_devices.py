@@ -9,9 +9,9 @@ from torch.utils.checkpoint import checkpoint
 
 import gradcost
 from benchmarks import yardstick
-from gradcost.engine.recorder import Recording, private
-from gradcost.engine.recorder.devices import Cpu
-from gradcost.engine.recorder.owners import Owners
+from gradcost.engine.measure.recorder import Recording, private
+from gradcost.engine.measure.recorder.devices import Cpu
+from gradcost.engine.measure.recorder.owners import Owners
 from tests.support.versions import needs_redispatch
 
 

@@ -13,7 +13,7 @@ import httpx
 
 from gradcost.bot.forges import fields
 from gradcost.bot.forges.errors import ForgeError, ReadOnlyError
-from gradcost.bot.forges.patience import PassingError, Patience, limit_seconds, retry_after_seconds
+from gradcost.bot.forges.retry import PassingError, Patience, limit_seconds, retry_after_seconds
 
 TIMEOUT_SECONDS = 20.0
 _REDIRECTS = 5

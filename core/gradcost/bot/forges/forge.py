@@ -7,8 +7,8 @@ from contextlib import closing, suppress
 from gradcost.bot.forges import fields, marker
 from gradcost.bot.forges.api import Access, Api
 from gradcost.bot.forges.errors import ForgeError, ReadOnlyError
-from gradcost.bot.forges.patience import Patience
 from gradcost.bot.forges.publication import Outcome, Publication
+from gradcost.bot.forges.retry import Patience
 from gradcost.bot.forges.thread import Routes, Thread
 
 _PUBLISH_WAIT_SECONDS = 300.0

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gradcost.bot.forges.errors import ForgeError
-from gradcost.bot.forges.patience import PassingError
+from gradcost.bot.forges.retry import PassingError
 from gradcost.bot.forges.thread import Comment, Thread
 
 Outcome = Literal["created", "updated", "same", "quiet", "outdated", "no_request"]

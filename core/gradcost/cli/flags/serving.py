@@ -53,15 +53,19 @@ def add_tokens(commands: Any) -> None:
 
 
 def add_upkeep(commands: Any) -> None:
-    migrate = add_command(commands, "migrate", "upkeep:migrate", "upgrade the database's schema")
-    prune = add_command(commands, "prune", "upkeep:prune", "delete finished jobs by age or count")
+    migrate = add_command(
+        commands, "migrate", "maintenance:migrate", "upgrade the database's schema"
+    )
+    prune = add_command(
+        commands, "prune", "maintenance:prune", "delete finished jobs by age or count"
+    )
     prune.add_argument("--older-than", type=age, metavar="AGE", help="such as 90d")
     prune.add_argument("--keep", type=count, metavar="COUNT", help="spare the newest so many")
     prune.add_argument("--per-name", action="store_true", help="count them for each name")
     prune.add_argument("--dry-run", action="store_true", help="only say how many")
-    export = add_command(commands, "export", "upkeep:export", "write all results to a file")
+    export = add_command(commands, "export", "maintenance:export", "write all results to a file")
     export.add_argument("file", type=Path, metavar="FILE", help="a new file")
-    import_ = add_command(commands, "import", "upkeep:import_", "add a file's results")
+    import_ = add_command(commands, "import", "maintenance:import_", "add a file's results")
     import_.add_argument("file", type=Path, metavar="FILE", help="an export, or a gradcost.db")
     _add_data(migrate, prune, export, import_)
 

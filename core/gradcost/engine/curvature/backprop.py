@@ -18,8 +18,8 @@ from gradcost.engine.curvature.graph.network import Edge
 from gradcost.engine.curvature.graph.region import explained
 from gradcost.engine.curvature.loss import OutputHessian
 from gradcost.engine.curvature.recursion.run import Recursion
+from gradcost.engine.measure.recorder import scope
 from gradcost.engine.models.workload import Workload
-from gradcost.engine.recorder import scope
 from gradcost.errors import CurvatureError
 from gradcost.spec.root import parse_section
 from gradcost.spec.strategies import Curvature, Mode

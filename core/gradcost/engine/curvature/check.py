@@ -12,14 +12,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from gradcost.engine.checkpoint.state import saved_modules
 from gradcost.engine.curvature.backprop import backpropagate, evaluate_for
 from gradcost.engine.curvature.evaluation import Evaluation
 from gradcost.engine.curvature.forward import same_forward, without_cudnn
 from gradcost.engine.curvature.graph.network import Edge, edge_of, pull
 from gradcost.engine.curvature.graph.private import dtype_of, shape_of
-from gradcost.engine.exhaustion import is_out_of_memory
 from gradcost.engine.models.workload import Workload
+from gradcost.engine.out_of_memory import is_out_of_memory
+from gradcost.engine.verify.state import saved_modules
 from gradcost.errors import CurvatureError
 from gradcost.profile import Check
 from gradcost.spec import Spec

@@ -19,8 +19,8 @@ from gradcost.engine.curvature.loss import (
     SuppliedHessian,
 )
 from gradcost.engine.curvature.outputs import apart, before_log_softmax, own_outputs, those_read
+from gradcost.engine.measure.recorder import scope
 from gradcost.engine.models.workload import Workload, mapped, tensors_in
-from gradcost.engine.recorder import scope
 from gradcost.errors import CurvatureError
 
 

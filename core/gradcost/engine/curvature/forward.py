@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from gradcost.engine.curvature.graph import private
-from gradcost.engine.recorder.private import buffers_of
+from gradcost.engine.measure.recorder.private import buffers_of
 from gradcost.errors import CurvatureError
 
 

@@ -17,7 +17,7 @@ from gradcost.engine.curvature.blocks.span import Product
 from gradcost.engine.curvature.evaluation import Evaluation
 from gradcost.engine.curvature.forward import plain_arithmetic
 from gradcost.engine.curvature.loss import OutputHessian
-from gradcost.engine.recorder import scope, span_for_module
+from gradcost.engine.measure.recorder import scope, span_for_module
 from gradcost.errors import CurvatureError
 from gradcost.spec.root import parse_section
 from gradcost.spec.strategies import Curvature, NewtonStep

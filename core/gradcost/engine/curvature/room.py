@@ -2,7 +2,7 @@
 
 import torch
 
-from gradcost.engine.exhaustion import free_bytes
+from gradcost.engine.out_of_memory import free_bytes
 from gradcost.errors import CurvatureError
 from gradcost.units import format_bytes
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradcost.engine.exhaustion import is_out_of_memory
 from gradcost.engine.models.extra_layers import EXTRA_LAYERS
 from gradcost.engine.models.losses import supervised
 from gradcost.engine.models.seeding import seed_everything
 from gradcost.engine.models.shapes import output_shape
 from gradcost.engine.models.workload import Workload
+from gradcost.engine.out_of_memory import is_out_of_memory
 from gradcost.errors import SpecError
 from gradcost.spec import LayersModel
 from gradcost.spec.layer_table import CONTAINERS

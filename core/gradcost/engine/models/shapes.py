@@ -9,8 +9,8 @@ import re
 import torch
 from torch import Tensor, nn
 
-from gradcost.engine.exhaustion import is_out_of_memory
 from gradcost.engine.models.extra_layers import Parallel
+from gradcost.engine.out_of_memory import is_out_of_memory
 from gradcost.errors import SpecError
 
 

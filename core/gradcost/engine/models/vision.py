@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradcost.engine.exhaustion import is_out_of_memory
 from gradcost.engine.models.extras import import_extra
 from gradcost.engine.models.losses import supervised
 from gradcost.engine.models.seeding import seed_everything
 from gradcost.engine.models.workload import Workload, tensors_in
+from gradcost.engine.out_of_memory import is_out_of_memory
 from gradcost.errors import SpecError
 from gradcost.spec import Spec, TimmModel, TorchvisionModel
 from gradcost.spec.names import RefusalError, spelled

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from gradcost.answers import Candidate, Fit
 from gradcost.report.html.figure import Chart, byte_unit, label
+from gradcost.schema.answers import Candidate, Fit
 from gradcost.units import format_bytes
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gradcost.answers import Frontier, Rival
 from gradcost.delta.frontier import seconds_of
 from gradcost.report.html.figure import Chart, byte_unit, label, time_unit
+from gradcost.schema.answers import Frontier, Rival
 from gradcost.units import format_bytes, format_seconds
 
 _MOST_LABELLED = 12

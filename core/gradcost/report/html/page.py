@@ -3,7 +3,6 @@
 from collections import defaultdict
 from typing import Any
 
-from gradcost.answers import ModuleTotal
 from gradcost.profile import (
     CheckpointSummary,
     HbpSummary,
@@ -18,6 +17,7 @@ from gradcost.report.html.timeline import STACK, live_bytes_chart
 from gradcost.report.modules import module_totals
 from gradcost.report.plan import plan_totals
 from gradcost.report.totals import by_phase
+from gradcost.schema.answers import ModuleTotal
 
 _SUMMARIES: dict[str, type[Value]] = {
     "checkpoint": CheckpointSummary,

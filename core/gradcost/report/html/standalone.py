@@ -5,11 +5,11 @@ import hashlib
 
 from markupsafe import Markup
 
-from gradcost.job import Failure
 from gradcost.profile import Profile
 from gradcost.report.html.assets import STATIC, chart_library
 from gradcost.report.html.page import profile_view
 from gradcost.report.html.templating import make_environment
+from gradcost.schema.job import Failure
 
 _SCRIPTS = ("theme.js", "page.js", "charts.js", "modules.js", "functions.js")
 

@@ -5,14 +5,7 @@ from itertools import groupby, pairwise
 from typing import Any
 
 from gradcost.profile import Category, Memory, Moment
-from gradcost.report.html.figure import (
-    SERIES_COLOURS,
-    Chart,
-    Unit,
-    byte_unit,
-    label,
-    time_unit,
-)
+from gradcost.report.html.figure import SERIES_COLOURS, Chart, Unit, byte_unit, label, time_unit
 from gradcost.units import format_bytes
 
 # What stays through the step lies below what comes and goes.

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from gradcost.engine.curvature.blocks.solvers import Limits
 from gradcost.engine.curvature.forward import plain_arithmetic, widened
 from gradcost.engine.curvature.room import matrix_words, require_room
-from gradcost.engine.recorder.storages import storages_of
+from gradcost.engine.measure.recorder.storages import storages_of
 from gradcost.errors import CurvatureError
 
 Form = Literal["kronecker", "dense", "operator", "zero"]

@@ -20,8 +20,8 @@ from gradcost.engine.curvature.graph import private, probes
 from gradcost.engine.curvature.graph.activations import Activation, activations_in
 from gradcost.engine.curvature.graph.network import Edge, Network, pull
 from gradcost.engine.curvature.graph.private import Node, shape_of
-from gradcost.engine.recorder import scope
-from gradcost.engine.recorder.census import kept_by
+from gradcost.engine.measure.recorder import scope
+from gradcost.engine.measure.recorder.live_tensors import kept_by
 from gradcost.errors import CurvatureError
 from gradcost.spec.strategies import Mode
 

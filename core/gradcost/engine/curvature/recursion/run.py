@@ -13,7 +13,7 @@ from gradcost.engine.curvature.graph.private import Node
 from gradcost.engine.curvature.recursion.chain import layers_of
 from gradcost.engine.curvature.recursion.layer import Setting
 from gradcost.engine.curvature.room import matrix_words, require_room
-from gradcost.engine.recorder import scope, span_for_module
+from gradcost.engine.measure.recorder import scope, span_for_module
 from gradcost.spec.strategies import Curvature
 
 _WAY_OUT = (

@@ -17,8 +17,8 @@ from gradcost.engine.curvature.samples.piece import OneByOneError, Piece
 from gradcost.engine.curvature.samples.results import QuantityResults
 from gradcost.engine.curvature.samples.slicing import SlicedLoss, picked, samples_in, slices
 from gradcost.engine.curvature.samples.table import KRONECKERS, TABLE
+from gradcost.engine.measure.recorder import scope
 from gradcost.engine.models.workload import Workload
-from gradcost.engine.recorder import scope
 from gradcost.errors import CurvatureError
 from gradcost.spec.root import parse_section
 from gradcost.spec.strategies import Quantities, Quantity

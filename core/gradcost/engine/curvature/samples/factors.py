@@ -16,7 +16,7 @@ from gradcost.engine.curvature.samples.patches import Geometry, transposed_windo
 from gradcost.engine.curvature.samples.routes import Routes, Tap
 from gradcost.engine.curvature.samples.sums import parts
 from gradcost.engine.curvature.samples.terms import bias_slopes, inputs_of, is_weight
-from gradcost.engine.recorder import scope, span_for_module
+from gradcost.engine.measure.recorder import scope, span_for_module
 from gradcost.spec.strategies import Curvature, Quantity
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from gradcost.engine.eager_mode import EagerMode
-from gradcost.engine.recorder.devices import allocated_bytes
+from gradcost.engine.measure.recorder.devices import allocated_bytes
+from gradcost.engine.ops.eager_mode import EagerMode
 
 
 class Following(EagerMode):

@@ -19,7 +19,7 @@ from gradcost.engine.curvature.samples.roots import Draws
 from gradcost.engine.curvature.samples.sums import Place, Sum
 from gradcost.engine.curvature.samples.sweep import Sinks
 from gradcost.engine.curvature.samples.table import HESSIANS, KRONECKERS, TABLE, Feed
-from gradcost.engine.recorder import scope, span_for_module
+from gradcost.engine.measure.recorder import scope, span_for_module
 from gradcost.spec.strategies import Quantities, Quantity
 
 Values = dict[Quantity, dict[str, Tensor | list[Tensor]]]

@@ -18,7 +18,7 @@ from gradcost.engine.curvature.samples.layout import by_sample, from_samples
 from gradcost.engine.curvature.samples.perceptron import Perceptron, Sinks
 from gradcost.engine.curvature.samples.sums import Place
 from gradcost.engine.curvature.samples.sweep import Sweep
-from gradcost.engine.recorder import span_for_module
+from gradcost.engine.measure.recorder import span_for_module
 
 
 class OwnCurvature:

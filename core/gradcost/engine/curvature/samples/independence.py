@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from gradcost.engine.curvature.forward import random_state, same_forward, widened
 from gradcost.engine.curvature.samples.slicing import coupled, picked, samples_in, share_of, slices
-from gradcost.engine.exhaustion import is_out_of_memory
 from gradcost.engine.models.workload import Workload, mapped, tensors_in
+from gradcost.engine.out_of_memory import is_out_of_memory
 from gradcost.errors import CurvatureError
 
 

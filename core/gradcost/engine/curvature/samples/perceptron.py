@@ -17,7 +17,7 @@ from gradcost.engine.curvature.graph.private import Node, kind_of, saved, shape_
 from gradcost.engine.curvature.samples.sums import Outer, Place, Squares, parts
 from gradcost.engine.curvature.samples.sweep import Sweep
 from gradcost.engine.curvature.samples.terms import inputs_of, is_weight
-from gradcost.engine.recorder import span_for_module
+from gradcost.engine.measure.recorder import span_for_module
 
 Sinks = Mapping[str, Sequence[Squares]]
 

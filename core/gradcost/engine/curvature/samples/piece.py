@@ -16,8 +16,8 @@ from gradcost.engine.curvature.samples.routes import Routes
 from gradcost.engine.curvature.samples.slicing import coupled
 from gradcost.engine.curvature.samples.sweep import Sweep
 from gradcost.engine.curvature.samples.table import HESSIANS, TABLE
+from gradcost.engine.measure.recorder import scope
 from gradcost.engine.models.workload import Workload
-from gradcost.engine.recorder import scope
 from gradcost.errors import CurvatureError
 from gradcost.spec.strategies import Quantity
 

@@ -19,7 +19,7 @@ from gradcost.engine.curvature.samples.layout import Layout
 from gradcost.engine.curvature.samples.routes import Routes, Tap
 from gradcost.engine.curvature.samples.sums import Outer, Place, Sum, parts
 from gradcost.engine.curvature.samples.terms import Term, term_of
-from gradcost.engine.recorder import span_for_module
+from gradcost.engine.measure.recorder import span_for_module
 
 # For each parameter, what takes its per-sample gradients.
 Sinks = Mapping[str, Sequence[Sum]]

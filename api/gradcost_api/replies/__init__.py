@@ -1,0 +1,1 @@
+"""Write the replies: listings, pages and refusals."""

@@ -1,0 +1,55 @@
+"""Answer with a page, under a policy that lets no script run but our own files."""
+
+import gzip
+from functools import partial
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode
+
+from fastapi import Request, Response
+
+from gradcost.report.html.templating import make_environment
+from gradcost_api.replies.assets import asset_url, takes_gzip
+
+_HEADERS = {
+    # plotly writes style attributes, and draws some images from data.
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; connect-src 'self'; "
+    "style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; form-action 'self'; "
+    "base-uri 'none'; frame-ancestors 'none'",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
+_LARGE_BYTES = 32 * 1024
+
+_TEMPLATES = make_environment(Path(__file__).parents[1] / "templates")
+
+
+def url(path: str, /, **query: object) -> str:
+    """What is None or empty is left out, and a list repeats its name."""
+    given = {name: value for name, value in query.items() if value not in (None, "")}
+    return f"{path}?{urlencode(given, doseq=True)}".removesuffix("?")
+
+
+_TEMPLATES.globals |= {"asset": asset_url, "url": url}
+
+
+def is_for_a_person(request: Request) -> bool:
+    is_route = request.scope["path"].startswith("/v1/")
+    return not is_route and "text/html" in request.headers.get("accept", "")
+
+
+def page(request: Request, template: str, status: int = 200, **values: Any) -> Response:
+    """In a template, `here(sort="name")` is this page's URL with that parameter changed."""
+    query = request.query_params
+    kept = {name: [value for value in query.getlist(name) if value] for name in query}
+    here = partial(_changed, request.scope["path"], kept)
+    text = _TEMPLATES.get_template(template).render(request=request, here=here, **values)
+    content, headers = text.encode(errors="replace"), _HEADERS
+    if len(content) > _LARGE_BYTES and takes_gzip(request):
+        content, headers = gzip.compress(content, 3), headers | {"Content-Encoding": "gzip"}
+    return Response(content, status, headers, media_type="text/html")
+
+
+def _changed(own_path: str, kept: dict[str, Any], path: str = "", **changes: object) -> str:
+    return url(path or own_path, **kept | changes)

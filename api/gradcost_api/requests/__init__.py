@@ -1,0 +1,1 @@
+"""Read a request's body and its parameters."""

@@ -1,0 +1,1 @@
+"""The REST routes. `docs/api.md` is their manual."""

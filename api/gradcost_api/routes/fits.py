@@ -1,0 +1,77 @@
+"""The routes that find the fastest way to keep a spec within a budget."""
+
+import logging
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from starlette.concurrency import run_in_threadpool
+
+from gradcost.schema.answers import Fit
+from gradcost.schema.job import Job
+from gradcost.service.store import fits, jobs, submitting
+from gradcost.spec.document import MAX_SPEC_BYTES
+from gradcost.spec.fit import Question, parse_question
+from gradcost.spec.reader import load
+from gradcost.system.logs import fields
+from gradcost_api.context import Context, Shared
+from gradcost_api.middleware.access import Asking, Caller
+from gradcost_api.replies.listings import json_reply
+from gradcost_api.replies.waiting import explained
+from gradcost_api.requests.bodies import documented_body, read_body, syntax_of
+from gradcost_api.routes.code import check_code
+from gradcost_api.routes.submit import EXAMPLE, SPEC, IdempotencyKey
+
+router = APIRouter(prefix="/v1/fits", tags=["fits"])
+logger = logging.getLogger(__name__)
+
+_QUESTION = {
+    "type": "object",
+    "required": ["spec", "budget"],
+    "additionalProperties": False,
+    "properties": {
+        "spec": SPEC,
+        "budget": {"type": ["integer", "string"]},
+        "devices": {"type": "integer", "minimum": 1},
+        "max_batch": {"type": "boolean"},
+        "runs": {"type": "integer", "minimum": 0},
+    },
+}
+_BODY = documented_body(_QUESTION, {"spec": EXAMPLE, "budget": "50MB"})
+
+
+class FitJob(Job):
+    question: dict[str, Any]
+    answer: Fit | None
+
+
+@router.post("", status_code=202, response_model=FitJob, openapi_extra=_BODY)
+async def submit_fit(
+    request: Request, context: Shared, caller: Asking, idempotency_key: IdempotencyKey = None
+) -> Response:
+    """Queue a fit. It is a job, so it is waited for, cancelled and deleted as one."""
+    syntax, body = syntax_of(request), await read_body(request, MAX_SPEC_BYTES)
+
+    def submit() -> FitJob:
+        question = load(body, syntax, parse_question)
+        return get_fit(context, accept_fit(context, caller, question, idempotency_key).id)
+
+    fit = await run_in_threadpool(submit)
+    return json_reply(fit, 202, Location=f"/v1/fits/{fit.id}")
+
+
+@router.get("/{id}")
+def get_fit(context: Shared, id: str) -> FitJob:
+    """The job, what it asks, and its `answer` once it has succeeded."""
+    fits.get(context.database, id)
+    (job,) = explained([jobs.get(context.database, id)], context.roster.current)
+    # After the job, so that one which has succeeded has its answer.
+    question, answer = fits.get(context.database, id)
+    return FitJob.model_validate({**dict(job), "question": question, "answer": answer})
+
+
+def accept_fit(context: Context, caller: Caller, question: Question, key: str | None) -> Job:
+    check_code(context, caller, question.spec)
+    job = submitting.submit_fit(context.database, question, caller.sender(key))
+    context.roster.wake()
+    logger.info("accepted", extra=fields(job=job.id, owner=job.owner))
+    return job

@@ -1,0 +1,85 @@
+"""The routes that look across jobs."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+
+from gradcost.delta import Delta, compare
+from gradcost.delta.frontier import frontier_of
+from gradcost.profile import Value
+from gradcost.schema.answers import Frontier, FunctionsInJob, History, Names, Point, Rival
+from gradcost.service.store import frontier as rivals
+from gradcost.service.store import functions, history, listing, results
+from gradcost_api.context import Shared
+from gradcost_api.replies.listings import ALSO_CSV, Format, csv_reply, json_reply
+from gradcost_api.requests import filters
+from gradcost_api.requests.parameters import Cursor, Limit, Per, Text
+
+router = APIRouter(prefix="/v1", tags=["queries"])
+
+
+class FunctionsInJobs(Value):
+    items: list[FunctionsInJob]
+    next: str | None
+
+
+@router.get("/deltas")
+def get_delta(context: Shared, base: Text, head: Text) -> Delta:
+    """What changed from one job's profile to another's, and where."""
+    old, new = (results.parsed_profile(context.database, id) for id in (base, head))
+    return compare(old, new)
+
+
+@router.get("/frontier", response_model=Frontier, responses=ALSO_CSV)
+def get_frontier(
+    request: Request,
+    context: Shared,
+    job: Annotated[list[Text], Query(min_length=1, max_length=500)],
+    per: Per = None,
+    format: Format = "json",
+) -> Response:
+    """These jobs by peak and time, and which of them no other beats in both."""
+    found = frontier_of(rivals.of_jobs(context.database, job), per)
+    if format == "csv":
+        return csv_reply(request, Rival.model_fields, found.items)
+    return json_reply(found)
+
+
+@router.get("/functions", response_model=FunctionsInJobs, responses=ALSO_CSV)
+def get_functions_across_jobs(
+    request: Request,
+    context: Shared,
+    among: filters.Jobs,
+    wanted: filters.FunctionsAcrossJobs,
+    limit: Limit = 50,
+    cursor: Cursor = None,
+    format: Format = "json",
+) -> Response:
+    """A function, a module or a line, summed in each job that succeeded. Newest first."""
+    items, following = functions.across_jobs(context.database, among, wanted, limit, cursor)
+    if format == "csv":
+        return csv_reply(request, FunctionsInJob.model_fields, items, following)
+    return json_reply({"items": items, "next": following})
+
+
+@router.get("/history", response_model=History, responses=ALSO_CSV)
+def get_history(
+    request: Request,
+    context: Shared,
+    name: Text,
+    course: filters.Points,
+    limit: Limit = 50,
+    cursor: Cursor = None,
+    format: Format = "json",
+) -> Response:
+    """The jobs of a name that succeeded, newest first, each held against the one before it."""
+    found = history.page(context.database, name, course, limit, cursor)
+    if format == "csv":
+        return csv_reply(request, Point.model_fields, found.items, found.next)
+    return json_reply(found)
+
+
+@router.get("/names")
+def get_names(context: Shared) -> Names:
+    """The 500 names with the latest history, and the models that jobs can be filtered by."""
+    return Names(items=history.names(context.database), models=listing.models(context.database))

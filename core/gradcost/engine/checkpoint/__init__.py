@@ -1,6 +1,0 @@
-"""Keep some of a forward pass's values, and recompute the rest. See docs/checkpointing.md."""
-
-from gradcost.engine.checkpoint.plan import CheckpointPlan
-from gradcost.engine.checkpoint.planning import plan_checkpoints
-
-__all__ = ["CheckpointPlan", "plan_checkpoints"]

@@ -1,0 +1,1 @@
+"""Measure steps, whoever runs them."""

@@ -1,0 +1,47 @@
+"""Where a job runs. Only profiles of like environments can be compared."""
+
+import platform
+from importlib import metadata
+
+import torch
+
+import gradcost
+from gradcost.engine.measure.recorder.devices import Device, device_for
+from gradcost.engine.models.extras import LIBRARIES
+from gradcost.engine.training.optimizers import implementation_of
+from gradcost.profile import Environment
+from gradcost.spec import Spec
+
+
+def device_of(spec: Spec) -> Device:
+    if spec.device == "auto":
+        return device_for("cuda" if torch.cuda.is_available() else "cpu")
+    return device_for(spec.device)
+
+
+def gpu_uuids(spec: Spec) -> list[str]:
+    count = min(getattr(spec.strategy, "stages", 1), torch.cuda.device_count())
+    return [str(torch.cuda.get_device_properties(index).uuid) for index in range(count)]
+
+
+def describe(spec: Spec, device: Device) -> Environment:
+    return Environment(
+        gradcost=gradcost.__version__,
+        python=platform.python_version(),
+        torch=str(torch.__version__),
+        libraries={name: version for name in LIBRARIES.values() if (version := _version(name))},
+        platform=f"{platform.system()}-{platform.machine()}",
+        device=device.torch.type,
+        device_name=device.name(),
+        cpu_capability=torch.backends.cpu.get_cpu_capability(),
+        cuda=torch.version.cuda if device.torch.type == "cuda" else None,
+        threads=torch.get_num_threads(),
+        optimizer_implementation=implementation_of(spec.optimizer, device.torch),
+    )
+
+
+def _version(library: str) -> str | None:
+    try:
+        return metadata.version(library)
+    except metadata.PackageNotFoundError:
+        return None

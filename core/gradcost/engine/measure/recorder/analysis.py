@@ -1,0 +1,86 @@
+"""From a stopped profiler to the figures of a recording."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from torch.autograd.profiler import profile
+
+from gradcost.engine.measure.recorder import private, threads
+from gradcost.engine.measure.recorder.calls import Call, include_children, merge_calls
+from gradcost.engine.measure.recorder.changes import Changes
+from gradcost.engine.measure.recorder.devices import Device
+from gradcost.engine.measure.recorder.hooks import Hooks
+from gradcost.engine.measure.recorder.ledger import bytes_by_origin, largest_sites
+from gradcost.engine.measure.recorder.marks import Marks
+from gradcost.engine.measure.recorder.peak import Peak
+from gradcost.engine.measure.recorder.walk import Walk
+from gradcost.errors import RecordingError
+from gradcost.profile import Function, Site
+
+_THREADS = (
+    "The code uses Python threads, whose time and allocations torch does not report. "
+    "The figures leave them out, and a tensor that such a thread frees can pass for a leak."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Analysis:
+    calls: list[Call]
+    functions: list[Function]
+    peak: Peak
+    at_peak_sites: list[Site]
+    wall_seconds: float
+    notes: list[str]
+
+
+def analyse(
+    profiler: profile,
+    root_name: str,
+    device: Device,
+    marks: Marks,
+    changes: Changes,
+    hooks: Hooks,
+) -> Analysis:
+    roots = private.event_tree(profiler) if profiler.kineto_results else []
+    root = next((event for event in roots if event.name == root_name), None)
+    if root is None:
+        raise RecordingError(
+            "The recorded code ran a profiler of its own, which discarded the recording. "
+            "Turn torch.profiler off while gradcost measures."
+        )
+    strays = list(private.on_host([event for event in roots if event is not root]))
+    kernel_ns = device.kernel_ns(profiler)
+    walk = Walk(marks, changes, kernel_ns, partial(threads.forward_threads, profiler))
+    launched_ns = kernel_ns.total() if kernel_ns else 0
+    walk.run(root, strays, threaded=kernel_ns is not None or hooks.saw_autograd_thread)
+    notes = [_THREADS] if hooks.saw_python_thread or changes.unseen_frees else []
+    if kernel_ns is not None and changes.log:
+        notes += _kernel_notes(launched_ns, unclaimed_ns=kernel_ns.total())
+    peak = Peak(changes.resident, changes.log)
+    for block in peak.alive:
+        if block.call is not None:
+            block.call.self_at_peak_bytes += block.bytes
+    include_children(walk.calls, host_time=kernel_ns is None)
+    return Analysis(
+        calls=walk.calls,
+        functions=merge_calls(walk.calls),
+        peak=peak,
+        at_peak_sites=largest_sites(bytes_by_origin(peak.alive)),
+        wall_seconds=(root.end_time_ns - root.start_time_ns) / 1e9,
+        notes=notes + _device_notes(changes),
+    )
+
+
+def _kernel_notes(launched_ns: int, unclaimed_ns: int) -> list[str]:
+    if not launched_ns:
+        return ["The profiler saw no kernel run, so all functions' times read zero."]
+    share = unclaimed_ns / launched_ns
+    note = f"{share:.0%} of kernel time was launched outside any op, and is in no function."
+    return [note] if share >= 0.01 else []
+
+
+def _device_notes(changes: Changes) -> list[str]:
+    # Work on a GPU always makes a few small tensors on the host.
+    others = sorted(str(other) for other in changes.other_devices if other.type != "cpu")
+    note = f"The code also allocated on {', '.join(others)}. Only {changes.device} counts."
+    return [note] if others else []

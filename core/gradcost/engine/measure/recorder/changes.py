@@ -1,0 +1,76 @@
+"""Book the allocator's events to the ledger and to the calls that caused them."""
+
+from dataclasses import dataclass
+
+import torch
+
+from gradcost.engine.measure.recorder import private
+from gradcost.engine.measure.recorder.calls import Call
+from gradcost.engine.measure.recorder.devices import Device
+from gradcost.engine.measure.recorder.ledger import Block, Ledger
+from gradcost.profile import Category, Phase
+
+_FORWARD = ("forward", "recompute")
+
+
+@dataclass(slots=True)
+class Place:
+    """Where in the program an event happened."""
+
+    module: str | None
+    source: str | None
+    phase: Phase
+    # Stands for the outermost torch call that is running, if any.
+    op: object = None
+    # Views made here are torch's own business: they get no row, and are no node's origin.
+    folds: bool = False
+
+
+# When in nanoseconds, in which phase, which block, and its bytes: negative for a free.
+# A named tuple takes five times as long to make, and there is one for each event.
+Change = tuple[int, Phase, Block, int]
+
+
+class Changes:
+    def __init__(self, device: Device, ledger: Ledger, reserved_bytes: int | None) -> None:
+        self.ledger = ledger
+        self.resident = ledger.blocks()
+        for block in self.resident:
+            # Or this recording would add to the figures of the last one's calls.
+            block.call = None
+        self.log: list[Change] = []
+        self.unseen_frees = 0
+        self.other_devices: set[torch.device] = set()
+        self.device, self._block_bytes = device.torch, device.block_bytes
+        self._reserved_bytes = reserved_bytes
+        self._growth_bytes = self._high_water_bytes = 0
+
+    def allocate(
+        self, fields: private.Event, size: int, time_ns: int, call: Call, place: Place
+    ) -> None:
+        address, live = fields.ptr, self.ledger.live
+        size += -size % self._block_bytes
+        if address in live:
+            self.unseen_frees += 1
+            self.free(address, time_ns, place)
+        category: Category = "activations" if place.phase in _FORWARD else "temporary"
+        block = Block(size, category, place.module, place.source, call.name, call, place.op)
+        live[address] = block
+        self.log.append((time_ns, place.phase, block, size))
+        call.self_used_bytes += size
+        self._growth_bytes += size
+        if self._reserved_bytes is not None:
+            call.self_acquired_bytes += max(0, fields.total_reserved - self._reserved_bytes)
+            self._reserved_bytes = fields.total_reserved
+        elif self._growth_bytes > self._high_water_bytes:
+            call.self_acquired_bytes += self._growth_bytes - self._high_water_bytes
+            self._high_water_bytes = self._growth_bytes
+
+    def free(self, address: int, time_ns: int, place: Place) -> None:
+        block = self.ledger.live.pop(address, None)
+        if block is None:  # Older than the ledger.
+            return
+        if block.op is not None and block.op is place.op:
+            block.category = "temporary"
+        self._growth_bytes -= block.bytes
+        self.log.append((time_ns, place.phase, block, -block.bytes))

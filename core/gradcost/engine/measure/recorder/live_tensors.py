@@ -1,0 +1,80 @@
+"""Count the tensors that are alive now."""
+
+import gc
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from gradcost.engine.measure.recorder import private
+from gradcost.engine.measure.recorder.storages import Storage, storages_of
+from gradcost.units import format_bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryReport:
+    elements: int
+    bytes: int
+    storages: int
+
+    def __str__(self) -> str:
+        size = format_bytes(self.bytes)
+        return f"{self.elements:,} elements, {size}, in {self.storages:,} storages"
+
+
+def memory_report(device: torch.device | str | None = None) -> MemoryReport:
+    """Count live tensors, each storage once, on all devices or on one.
+
+    Gradients and the tensors that a live graph keeps for its backward pass are included.
+    A view counts as its whole storage, because that is what it keeps alive.
+    """
+    gc.collect()
+    storages = live_storages()
+    if device is not None:
+        wanted = torch.device(device)
+        storages = [
+            storage
+            for storage in storages
+            if storage.device.type == wanted.type
+            and (wanted.index is None or wanted.index == (storage.device.index or 0))
+        ]
+    return MemoryReport(
+        elements=sum(storage.bytes // storage.element_bytes for storage in storages),
+        bytes=sum(storage.bytes for storage in storages),
+        storages=len(storages),
+    )
+
+
+def live_storages() -> list[Storage]:
+    with private.without_torch_function():
+        found = [storage for tensor in _live_tensors() for storage in storages_of(tensor)]
+    # Addresses are unique only within one device. Of two storages at one, the larger is kept.
+    found.sort(key=lambda storage: (storage.bytes, storage.element_bytes))
+    return list({(storage.device, storage.address): storage for storage in found}.values())
+
+
+def _live_tensors() -> Iterator[torch.Tensor]:
+    nodes: list[Any] = []
+    # `isinstance` would read `__class__`, which wakes lazy proxies.
+    for tensor in [found for found in gc.get_objects() if issubclass(type(found), torch.Tensor)]:
+        yield tensor
+        try:
+            nodes.append(tensor.grad_fn)
+            grad = tensor.grad if tensor.is_leaf or tensor.retains_grad else None
+        except RuntimeError:  # A view whose base was changed in place has no usable history.
+            continue
+        if grad is not None:
+            yield grad
+    yield from kept_by(nodes)
+
+
+def kept_by(nodes: list[Any]) -> Iterator[torch.Tensor]:
+    """What these backward nodes, and all that are behind them, have saved."""
+    seen = {None}
+    while nodes:
+        node = nodes.pop()
+        if node not in seen:
+            seen.add(node)
+            yield from private.saved_tensors(node)
+            nodes.extend(following for following, _ in node.next_functions)

@@ -1,0 +1,56 @@
+"""Write what only Python knows into the profiler's event tree.
+
+An event holds nothing but a name, so each mark gets a numbered name and is looked up afterwards.
+"""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from gradcost.engine.measure.recorder import private
+from gradcost.engine.measure.recorder.owners import Claim
+from gradcost.profile import Phase
+
+WORK_PREFIX = "gradcost+"
+
+
+class Mark(NamedTuple):
+    """`module` and `scope` become calls. The others only say where the ops inside are."""
+
+    kind: Literal["module", "scope", "line", "pass", "redo"]
+    source: str | None = None
+    phase: Phase | None = None
+    name: str = ""
+    module: str | None = None
+    # Of a module: its ops have its source, and so carry no marks.
+    # Of a scope: it has the source of its module, and so have its ops.
+    # Of a pass: an op that carries no mark makes no backward node.
+    sealed: bool = False
+
+
+def work_span(flops: int, cost_seconds: float) -> private.Span:
+    """Tell the op that is running what a kernel that was left out would have done."""
+    return private.Span(f"{WORK_PREFIX}{flops} {cost_seconds!r}")
+
+
+class Marks:
+    def __init__(self) -> None:
+        self.by_name: dict[str, Mark | dict[int, Claim]] = {}
+        self._names: dict[Mark, str] = {}
+
+    def span(self, mark: Mark) -> private.Span:
+        name = self._names.get(mark)
+        if name is None:
+            name = self._names[mark] = self._name(mark)
+        return private.Span(name)
+
+    def claim(self, find: Callable[[], dict[int, Claim]]) -> None:
+        """Note who owns which address at this moment. A later block may reuse the address."""
+        claims: dict[int, Claim] = {}
+        # Inside the span, whose content is not read: a sparse tensor runs ops to show its parts.
+        with private.Span(self._name(claims)):
+            claims.update(find())
+
+    def _name(self, meaning: Mark | dict[int, Claim]) -> str:
+        name = f"gradcost#{len(self.by_name)}"
+        self.by_name[name] = meaning
+        return name

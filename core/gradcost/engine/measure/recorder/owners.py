@@ -1,0 +1,88 @@
+"""Know what a module is called, and which storages are parameters, gradients and the like."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from weakref import WeakSet, ref
+
+import torch
+from torch import nn
+
+from gradcost.engine.measure.recorder.private import (
+    buffers_of,
+    parameters_of,
+    without_torch_function,
+)
+from gradcost.engine.measure.recorder.storages import storages_of
+from gradcost.profile import Category
+from gradcost.system.printable import printable
+
+# What a storage is, whose it is, and its bytes.
+Claim = tuple[Category, str | None, int]
+_Table = Callable[[nn.Module], Mapping[str, torch.Tensor | None]]
+
+
+class Owners:
+    """Holds modules and optimizers weakly: keeping one alive would change what is measured."""
+
+    def __init__(self, model: nn.Module | None = None, inputs: Iterable[torch.Tensor] = ()) -> None:
+        self.has_model = model is not None
+        self.optimizers: WeakSet[torch.optim.Optimizer] = WeakSet()
+        # By id, because a module may define equality.
+        self._modules: dict[int, tuple[ref[nn.Module], str | None]] = {}
+        self._inputs = list(inputs)
+        if model is not None:
+            self.add(model, "")
+
+    def add(self, root: nn.Module, prefix: str | None) -> None:
+        """Without a prefix the modules own their tensors, but count as outside the model."""
+        for path, module in root.named_modules(prefix=prefix or ""):
+            if not self.knows(module):
+                self._modules[id(module)] = ref(module), None if prefix is None else printable(path)
+
+    def knows(self, module: nn.Module) -> bool:
+        entry = self._modules.get(id(module))
+        return entry is not None and entry[0]() is module
+
+    def path(self, module: nn.Module) -> str | None:
+        entry = self._modules.get(id(module))
+        return entry[1] if entry is not None and entry[0]() is module else None
+
+    def devices(self) -> set[torch.device]:
+        owned = (*self._owned(parameters_of), *self._owned(buffers_of))
+        return {tensor.device for tensor, _ in owned}
+
+    def claims(self, device: torch.device, gradients_only: bool = False) -> dict[int, Claim]:
+        """By address. A shared storage goes to its first owner, as in `named_parameters`."""
+        claims: dict[int, Claim] = {}
+        with without_torch_function():
+            for tensor, category, path in self._gradients() if gradients_only else self._tensors():
+                for storage in storages_of(tensor):
+                    if storage.device == device and storage.address not in claims:
+                        claims[storage.address] = category, path, storage.bytes
+        return claims
+
+    def _owned(self, table_of: _Table) -> Iterator[tuple[torch.Tensor, str | None]]:
+        for reference, path in self._modules.values():
+            if (module := reference()) is not None:
+                for tensor in table_of(module).values():
+                    if tensor is not None:
+                        yield tensor, path
+
+    def _gradients(self) -> Iterator[tuple[torch.Tensor, Category, str | None]]:
+        for parameter, path in self._owned(parameters_of):
+            if parameter.is_leaf and (gradient := parameter.grad) is not None:
+                yield gradient, "gradients", path
+        for tensor in self._inputs:
+            if tensor.is_leaf and tensor.grad is not None:
+                yield tensor.grad, "gradients", None
+
+    def _tensors(self) -> Iterator[tuple[torch.Tensor, Category, str | None]]:
+        optimizers = list(self.optimizers)
+        for parameter, path in self._owned(parameters_of):
+            yield parameter, "parameters", path
+            for optimizer in optimizers:
+                for state in optimizer.state.get(parameter, {}).values():
+                    if isinstance(state, torch.Tensor):
+                        yield state, "optimizer", path
+        yield from ((buffer, "buffers", path) for buffer, path in self._owned(buffers_of))
+        yield from ((tensor, "inputs", None) for tensor in self._inputs)
+        yield from self._gradients()

@@ -1,0 +1,61 @@
+"""Explain the peak of a recording: when it came, what was alive, and the way there."""
+
+from functools import cached_property
+from itertools import accumulate
+
+from gradcost.engine.measure.recorder.changes import Change
+from gradcost.engine.measure.recorder.ledger import Block
+from gradcost.profile import CATEGORIES, Category, Moment, Phase
+
+MAX_MOMENTS = 512
+
+
+class Peak:
+    def __init__(self, resident: list[Block], log: list[Change]) -> None:
+        self._resident, self._log = resident, log
+        # Item i is the growth after the first i changes.
+        self._growth = list(accumulate((size for _, _, _, size in log), initial=0))
+        self.step_peak_bytes = max(self._growth)
+        top = self._growth.index(self.step_peak_bytes)
+        self.phase = self._phase_after(top)
+        freed = {block for _, _, block, size in log[:top] if size < 0}
+        made = [block for _, _, block, size in log[:top] if size > 0]
+        self.alive = [block for block in resident + made if block not in freed]
+        self.by_category = _by_category(self.alive)
+
+    @cached_property
+    def timeline(self) -> list[Moment]:
+        totals = _by_category(self._resident)
+        moments = []
+        done = 0
+        for count in _kept_moments(self._growth):
+            for _, _, block, size in self._log[done:count]:
+                totals[block.category] += size
+            done = count
+            moments.append(
+                Moment(
+                    seconds=self._log[count - 1][0] / 1e9 if count else 0.0,
+                    phase=self._phase_after(count),
+                    live_bytes=sum(totals.values()),
+                    by_category=totals,
+                )
+            )
+        return moments
+
+    def _phase_after(self, count: int) -> Phase:
+        return self._log[max(count - 1, 0)][1] if self._log else "forward"
+
+
+def _by_category(blocks: list[Block]) -> dict[Category, int]:
+    totals = dict.fromkeys(CATEGORIES, 0)
+    for block in blocks:
+        totals[block.category] += block.bytes
+    return totals
+
+
+def _kept_moments(growth: list[int]) -> list[int]:
+    """The two ends, and the highest point of each stretch between. One of those is the peak."""
+    width = -(-len(growth) // (MAX_MOMENTS - 2))
+    starts = range(0, len(growth), width)
+    highest = (growth.index(max(growth[start : start + width]), start) for start in starts)
+    return sorted({0, len(growth) - 1, *highest})

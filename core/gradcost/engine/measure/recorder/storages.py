@@ -1,0 +1,30 @@
+"""Find the memory behind a tensor. Views share a storage, so a storage is what gets counted."""
+
+from dataclasses import dataclass
+
+import torch
+
+from gradcost.engine.measure.recorder import private
+
+_META = torch.device("meta")
+
+
+@dataclass(slots=True)
+class Storage:
+    device: torch.device
+    address: int
+    bytes: int
+    element_bytes: int
+
+
+def storages_of(tensor: torch.Tensor) -> list[Storage]:
+    found = []
+    for part in private.dense_parts(tensor):
+        try:
+            storage = part.untyped_storage()
+            device, size = storage.device, storage.nbytes()
+            if size and device != _META:
+                found.append(Storage(device, storage.data_ptr(), size, part.element_size()))
+        except (RuntimeError, ValueError):  # Lazy parameters and functorch's wrappers own none.
+            continue
+    return found

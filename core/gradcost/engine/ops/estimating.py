@@ -1,0 +1,55 @@
+"""Run a step on hollow tensors: really allocated, but never touched, so that they take no memory.
+
+Fake tensors are another kind of tensor, on which autograd accumulates differently, the profiler
+sees no allocation, and no value can be read. Here the tensors are ordinary, and only the kernels
+are left out. So the recorder, the checkpoint planner and the pipeline run as they always do, and
+what is small, such as a mask or a step count, is even computed.
+
+This file is what the rest of the engine may ask. `session.py` turns it on.
+"""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import torch
+
+from gradcost.engine.ops import private
+
+
+@dataclass
+class State:
+    # The kind of device that is predicted for. The tensors themselves are the CPU's.
+    target: str
+    # A clock that each op moves on by its modelled cost. Only its ratios mean anything.
+    seconds: float = 0.0
+    has_batch_statistics: bool = False
+    notes: set[str] = field(default_factory=set)
+
+
+state: State | None = None
+
+
+def is_on() -> bool:
+    return state is not None
+
+
+def kind_of(device: torch.device) -> str:
+    return device.type if state is None else state.target
+
+
+def notes() -> list[str]:
+    return [] if state is None else sorted(state.notes)
+
+
+def clock() -> float:
+    """Every process of a machine reads the real one alike."""
+    return time.monotonic() if state is None else state.seconds
+
+
+@contextmanager
+def suspended() -> Iterator[None]:
+    """For gradcost's own arithmetic, and for an export, which runs no kernel anyway."""
+    with private.without_handler():
+        yield

@@ -1,0 +1,100 @@
+"""The private names of torch that hollow tensors add to the recorder's. Check each release."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, reduce
+from typing import Any
+
+import torch
+from torch.autograd import profiler_legacy
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from gradcost.engine.measure.recorder.private import without_torch_function
+
+_C: Any = torch._C
+
+# An unused dispatch key right above the CPU's: below autograd, autocast and any dispatch mode.
+KEY = "CustomRNGKeyId"
+_KEY = _C._parse_dispatch_key(KEY)
+_KEYS = _C.DispatchKeySet(_KEY)
+
+WeakStorage = StorageWeakRef
+storage_id: Callable[[torch.Tensor], int] = _C._storage_address
+has_kernel: Callable[[str, str], bool] = _C._dispatch_has_kernel_for_dispatch_key
+
+
+def with_handler() -> AbstractContextManager[None]:
+    """For this thread alone."""
+    return _C._IncludeDispatchKeyGuard(_KEY)  # type: ignore[no-any-return]
+
+
+def without_handler() -> AbstractContextManager[None]:
+    return _C._ExcludeDispatchKeyGuard(_KEYS)  # type: ignore[no-any-return]
+
+
+def is_handled() -> bool:
+    included, excluded = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+    return bool(included.has(_KEY) and not excluded.has(_KEY))
+
+
+def without_autocast() -> AbstractContextManager[None]:
+    return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C.DispatchKey.AutocastCPU))  # type: ignore[no-any-return]
+
+
+@contextmanager
+def as_a_kernel() -> Iterator[None]:
+    """Ops go straight to the CPU's kernels, and the profiler hears only of their allocations."""
+    with (
+        without_handler(),
+        without_torch_function(),
+        _C._DisableTorchDispatch(),
+        _C._DisableAutocast(),
+        _C._AutoDispatchBelowADInplaceOrView(),
+    ):
+        _C._autograd._enable_record_function(False)
+        try:
+            yield
+        finally:
+            _C._autograd._enable_record_function(True)
+
+
+def aten_names() -> list[str]:
+    """Such as `aten::add.Tensor`."""
+    return [name for name in _C._dispatch_get_all_op_names() if name.startswith("aten::")]
+
+
+def is_view(name: str) -> bool:
+    family, _, overload = name.partition(".")
+    returns = _C._dispatch_find_schema_or_throw(family, overload).schema().returns
+    return any(result.alias_info and not result.alias_info.is_write for result in returns)
+
+
+@cache
+def op_named(name: str) -> Any:
+    family, _, overload = name.partition(".")
+    return reduce(getattr, [*family.split("::"), overload or "default"], torch.ops)
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema
+
+
+def destroy(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def peak_bytes_of(work: Callable[[], Any]) -> tuple[Any, int]:
+    """By the one profiler that can run on a thread of its own while another records."""
+    with warnings.catch_warnings(action="ignore"):
+        config = profiler_legacy.profile(profile_memory=True).config()
+    _C._autograd._enable_profiler_legacy(config)
+    try:
+        result = work()
+    finally:
+        threads = _C._autograd._disable_profiler_legacy()
+    live = peak = 0
+    for event in (event for events in threads for event in events):
+        live += event.cpu_memory_usage()
+        peak = max(peak, live)
+    return result, peak

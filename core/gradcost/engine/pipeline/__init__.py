@@ -1,7 +1,0 @@
-"""Cut a model into stages, and run them as a pipeline. `docs/pipeline.md` is the manual."""
-
-from gradcost.engine.pipeline.pipeline import Pipeline
-from gradcost.engine.pipeline.splitting import split
-from gradcost.engine.pipeline.stages import Stage
-
-__all__ = ["Pipeline", "Stage", "split"]

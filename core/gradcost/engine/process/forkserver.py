@@ -1,0 +1,122 @@
+"""Fork a fresh engine process for each job, from a process that has done the slow imports.
+
+Its arguments are a socket's descriptor and, optionally, `--preload`. Nothing here may run an op or
+touch CUDA: a child that is forked after OpenMP has run hangs, and CUDA does not survive a fork.
+
+Between the server and each engine stands a warden. It reports the engine's exit status, and it
+kills the engine's process group when the supervisor's pipe closes. The engine could not do that
+for itself while it is stuck in native code.
+"""
+
+import gc
+import os
+import shutil
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+from gradcost import wire
+from gradcost.system.parent_watch import when_closed
+
+# Any optimizer imports dynamo, which takes as long as torch itself.
+_ENGINE = ("gradcost.engine.process.main", "torch._dynamo")
+_TRANSFORMERS = ("transformers.models.auto.modeling_auto", "transformers.models.gpt2.modeling_gpt2")
+
+
+def serve(connection: socket.socket, preload: bool) -> None:
+    # Imports make no garbage, and looking for it takes a third of their time.
+    gc.disable()
+    if preload:
+        _preload()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while descriptors := socket.recv_fds(connection, 1, 3)[1]:
+        _fork(lambda: _warden(connection, *descriptors))
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+def _preload() -> None:
+    for name in _ENGINE:
+        import_module(name)
+    found = find_spec("transformers")
+    # An editable checkout can change between jobs.
+    if found and found.origin and "-packages" in found.origin:
+        for name in _TRANSFORMERS:
+            with suppress(Exception):  # The job that needs it will meet the error, and report it.
+                import_module(name)
+    gc.collect()
+    # Otherwise a child's first collection would copy every page that it shares with the server.
+    gc.freeze()
+
+
+def _fork(child: Callable[[], None]) -> int:
+    if pid := os.fork():
+        return pid
+    status = 1
+    try:
+        child()
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        with suppress(Exception):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(status)
+
+
+def _warden(connection: socket.socket, lifeline: int, log: int, events: int) -> None:
+    connection.close()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    os.setsid()
+    os.set_inheritable(events, False)
+    path = os.read(lifeline, 4096)
+    if not path:
+        return
+    folder = Path(os.fsdecode(path))
+    engine = _fork(lambda: _engine(folder, lifeline, log, events))
+    os.close(log)
+    # Both sides set the group, so that it exists before either goes on.
+    with suppress(OSError):
+        os.setpgid(engine, engine)
+    ended = False
+
+    def kill() -> None:
+        with suppress(OSError):
+            if not ended:
+                os.killpg(engine, signal.SIGKILL)
+
+    _tell(events, wire.STARTED, engine)
+    watcher = when_closed(lifeline, kill)
+    status = os.waitstatus_to_exitcode(os.waitpid(engine, 0)[1])
+    kill()
+    ended = True
+    _tell(events, wire.EXITED, status)
+    watcher.join()
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _engine(folder: Path, lifeline: int, log: int, events: int) -> None:
+    os.setpgid(0, 0)
+    os.close(lifeline)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.close(log)
+    process, *_ = (import_module(name) for name in _ENGINE)
+    gc.enable()
+    process.main(folder, lambda text: _tell(events, wire.PROGRESS, text))
+
+
+def _tell(events: int, event: str, value: object) -> None:
+    with suppress(BrokenPipeError):
+        os.write(events, f"{event} {value}\n".encode())
+
+
+if __name__ == "__main__":
+    serve(socket.socket(fileno=int(sys.argv[1])), preload="--preload" in sys.argv)

@@ -1,0 +1,62 @@
+"""The life of an engine process: read the request, run it, leave the result in the folder."""
+
+import faulthandler
+import gzip
+import json
+import sys
+import traceback
+from contextlib import nullcontext
+from pathlib import Path
+
+from gradcost import wire
+from gradcost.engine import provenance as origin
+from gradcost.engine.estimate.addresses import widen_heap
+from gradcost.engine.failures import failure_of
+from gradcost.engine.measure.environment import device_of, gpu_uuids
+from gradcost.engine.models import import_libraries
+from gradcost.engine.out_of_memory import cap_memory, process_limit, start_threads
+from gradcost.engine.run import run
+from gradcost.engine.techniques.pipeline.job.job import hire
+from gradcost.engine.training.loop import Progress
+from gradcost.report.trace import trace_document
+
+
+def main(folder: Path, progress: Progress) -> None:
+    faulthandler.enable()
+    request = wire.Request.model_validate_json((folder / wire.REQUEST_FILE).read_bytes())
+    try:
+        _run(request, folder, progress)
+    except BaseException as error:  # The user's code may well call sys.exit.
+        # The frames hold the model, and after running out of memory nothing else may fit.
+        traceback.clear_frames(error.__traceback__)
+        failure = failure_of(error, request)
+        print(failure.traceback or "", end="", file=sys.stderr)
+        (folder / wire.FAILURE_FILE).write_text(failure.model_dump_json(), encoding="utf-8")
+
+
+def _run(request: wire.Request, folder: Path, progress: Progress) -> None:
+    spec = request.spec
+    if request.checkout is not None:
+        origin.enter(request.checkout)
+    import_libraries(spec)
+    if spec.model.kind != "python" and (hub := sys.modules.get("huggingface_hub.constants")):
+        # Whatever a config says, a library model downloads nothing.
+        vars(hub)["HF_HUB_OFFLINE"] = True
+    is_split = spec.strategy.kind == "pipeline"
+    with hire(spec, folder, is_untouched=True) if is_split else nullcontext() as crew:
+        start_threads(spec.threads)
+        # An estimate's tensors count against such a cap, although they take no memory.
+        device = None if spec.estimate else device_of(spec).torch
+        if device is None:
+            widen_heap()
+        else:
+            cap_memory(device, process_limit(device, request))
+        result = run(request, progress, crew)
+    progress("writing the profile")
+    trace = json.dumps(trace_document(result.profile, result.calls), allow_nan=False)
+    (folder / wire.TRACE_FILE).write_bytes(gzip.compress(trace.encode(), compresslevel=3))
+    (folder / wire.PROFILE_FILE).write_text(result.profile.model_dump_json(), encoding="utf-8")
+    if device is not None and device.type == "cuda":
+        (folder / wire.GPUS_FILE).write_text("\n".join(gpu_uuids(spec)))
+    if result.failure is not None:
+        (folder / wire.VERDICT_FILE).write_text(result.failure.model_dump_json(), encoding="utf-8")

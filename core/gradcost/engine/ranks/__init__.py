@@ -1,0 +1,1 @@
+"""Start and watch a group of processes that run one step together."""

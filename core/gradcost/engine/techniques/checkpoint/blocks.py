@@ -1,0 +1,155 @@
+"""The fallback: `torch.utils.checkpoint` around whole blocks, with their state put back.
+
+Left to itself, that function runs a block a second time on the state that the first time left. So
+BatchNorm updates its statistics twice, and spectral norm or a generator of the block's own gives
+other values, and wrong gradients.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from gradcost.engine.measure.recorder.private import buffers_of, is_compiled
+from gradcost.engine.models.workload import tensors_in
+from gradcost.engine.techniques.checkpoint.obstacles import fingerprint_of
+from gradcost.engine.techniques.checkpoint.runtime import private
+from gradcost.engine.verify.state import Restore, saved_modules
+
+_LISTS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_DEEPEST = 7
+
+
+def blocks_of(model: nn.Module) -> list[nn.Module]:
+    """The members of the outermost lists of modules, or else the model's children."""
+    return list(dict.fromkeys(_listed_in(model) or _callable_children(model)))
+
+
+def can_repeat(block: nn.Module) -> bool:
+    """cuDNN's recurrent layers draw their dropout from a state that cannot be put back."""
+    layers = (module for module in block.modules() if isinstance(module, nn.RNNBase))
+    return not any(layer.dropout and next(layer.parameters()).is_cuda for layer in layers)
+
+
+def _listed_in(module: nn.Module) -> list[nn.Module]:
+    children = [] if is_compiled(module) else list(module.children())
+    if isinstance(module, _LISTS) and len(children) > 1:
+        return _callable_children(module)
+    return [block for child in children for block in _listed_in(child)]
+
+
+def _callable_children(module: nn.Module) -> list[nn.Module]:
+    found = []
+    for child in [] if is_compiled(module) else module.children():
+        # A ResNet's stage is a sequence of blocks. A sequence of bare layers is one block.
+        is_stage = isinstance(child, nn.Sequential) and all(list(c.children()) for c in child)
+        is_list = isinstance(child, nn.ModuleList | nn.ModuleDict)
+        found += _callable_children(child) if is_stage or is_list else [child]
+    return found
+
+
+@contextmanager
+def checkpointed(
+    blocks: Sequence[nn.Module], fit: dict[nn.Module, bool] | None = None
+) -> Iterator[None]:
+    """`fit` gets the blocks as they run, and whether each could run a second time."""
+    with ExitStack() as stack:
+        for block in blocks:
+            own, entry = vars(block), private.entry_of(block)
+            stack.callback(_put_back, own, entry, own.get(entry))
+            own[entry] = partial(_run, block, getattr(block, entry), fit)
+        yield
+
+
+def _put_back(attributes: dict[str, Any], name: str, value: object) -> None:
+    attributes.pop(name, None)
+    if value is not None:
+        attributes[name] = value
+
+
+def _run(
+    block: nn.Module,
+    call: Callable[..., Any],
+    fit: dict[nn.Module, bool] | None,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    again = _AsItWas(block)
+    unchanged = None if fit is None else _watched(block, (args, kwargs))
+    # The caller may go on to change a list or a dict that it passed.
+    was = _copied((args, kwargs))
+    first = [(args, kwargs)]
+
+    def run(*_: Tensor) -> Any:
+        positional, named = first.pop() if first else _copied(was)
+        return call(*positional, **named)
+
+    # It is given the tensors so that it checks their versions, and finds their device.
+    tensors = tensors_in(was)
+    result = checkpoint(
+        run, *tensors, use_reentrant=False, context_fn=lambda: (nullcontext(), again)
+    )
+    if fit is not None and unchanged is not None:
+        fit[block] = fit.get(block, True) and unchanged()
+    return result
+
+
+def _copied(nest: Any) -> Any:
+    if type(nest) in (list, tuple):
+        return type(nest)(map(_copied, nest))
+    return {key: _copied(item) for key, item in nest.items()} if type(nest) is dict else nest
+
+
+def _watched(block: nn.Module, arguments: object) -> Callable[[], bool]:
+    """Tells whether the block left alone what is not put back: arguments, and all but buffers."""
+    buffers = {id(buffer) for buffer in block.buffers()}
+    own = [t for m in block.modules() for t in private.own_tensors(m) if id(t) not in buffers]
+
+    def condition() -> list[object]:
+        tensors = [*own, *_reachable(arguments, _DEEPEST)]
+        prints = [fingerprint_of(t.untyped_storage()) for t in filter(private.is_plain, tensors)]
+        return [*map(id, tensors), *map(private.version_of, tensors), *prints]
+
+    before = condition()
+    return lambda: condition() == before
+
+
+def _reachable(thing: object, depth: int) -> Iterator[Tensor]:
+    """Also inside objects, such as a cache of keys and values."""
+    if isinstance(thing, Tensor):
+        yield thing
+    elif depth and not isinstance(thing, nn.Module | type | ModuleType):
+        inside = thing if isinstance(thing, list | tuple | dict) else getattr(thing, "__dict__", ())
+        for item in inside.values() if isinstance(inside, dict) else inside:
+            yield from _reachable(item, depth - 1)
+
+
+class _AsItWas:
+    """While it is entered, a block has the state that it had when this was made."""
+
+    def __init__(self, block: nn.Module) -> None:
+        self._block = block
+        self._rewinds = saved_modules(block)
+        self._buffers = [
+            (buffers_of(module), name, buffer.clone())
+            for module in block.modules()
+            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
+        ]
+        self._returns: list[Restore] = []
+
+    def __enter__(self) -> None:
+        self._returns = saved_modules(self._block)
+        for rewind in self._rewinds:
+            rewind()
+        # Stand-ins, because writing to the real buffers would spoil what autograd saved of them.
+        for buffers, name, copy in self._buffers:
+            buffers[name] = copy.clone()
+
+    def __exit__(self, *_: object) -> None:
+        while self._returns:
+            self._returns.pop()()

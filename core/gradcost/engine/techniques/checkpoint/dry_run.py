@@ -1,0 +1,144 @@
+"""Run the user's step for planning's sake, as often as needed, and leave the model as it was."""
+
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+
+import torch
+from torch import Tensor, nn
+
+from gradcost.engine.measure.recorder.allocations import Allocations
+from gradcost.engine.models.workload import one_number
+from gradcost.engine.techniques.checkpoint.heap import Heap
+from gradcost.engine.techniques.checkpoint.obstacles import nodes_of
+from gradcost.engine.techniques.checkpoint.planner.graph import Graph
+from gradcost.engine.techniques.checkpoint.runtime import private
+from gradcost.engine.techniques.checkpoint.runtime.tape import Choices, Tape
+from gradcost.engine.techniques.checkpoint.survey import Survey
+from gradcost.engine.techniques.checkpoint.timeline import Mark, add_events
+from gradcost.engine.verify.state import State
+from gradcost.errors import SpecError
+
+Loss = Callable[[], Tensor]
+Around = Callable[[], AbstractContextManager[object]]
+
+# Forward passes in which to notice that steps differ, and in which to look for the largest.
+_PROBES = 4
+_MOST_PROBES = 10
+
+
+class Rehearsal:
+    """`losses` are the slices of one step. Their gradients add up."""
+
+    def __init__(self, model: nn.Module, losses: Sequence[Loss], device: torch.device) -> None:
+        self.model = model
+        self.paths = {module: path for path, module in model.named_modules()}
+        self.state = State(model, device)
+        self.heap = Heap(device)
+        self.steps_differ = False
+        self._losses = losses
+        self._has_run_backward = False
+        self._rewind = self.state.saved()
+        self._leaves: dict[int, Tensor] = {}
+        self._cleanup = ExitStack()
+
+    @contextmanager
+    def undone(self) -> Iterator[None]:
+        with self._cleanup, torch.enable_grad():
+            self._cleanup.callback(self._rewind)
+            for parameter in self.model.parameters():
+                self._set_aside(parameter)
+            yield
+
+    def forward(self, around: Around = nullcontext) -> Tensor:
+        self._rewind()
+        return _forward(self._losses[-1], around)
+
+    def largest_forward(self) -> Graph:
+        """A dry survey of the largest of a few steps. Later runs start from its state."""
+        outlines: list[object] = []
+        largest = None
+        while len(outlines) < (_MOST_PROBES if self.steps_differ else _PROBES):
+            rewind = self.state.saved()
+            graph = self._surveyed(None)
+            outlines.append(graph.outline())
+            # A first step also fills caches. So it is not compared, and on a tie it loses.
+            self.steps_differ |= len(outlines) > 2 and outlines[-1] != outlines[-2]
+            if largest is None or graph.saved_bytes >= largest.saved_bytes:
+                largest, self._rewind = graph, rewind
+        assert largest is not None
+        return largest
+
+    def full_survey(self, choices: Choices) -> Graph:
+        self._rewind()
+        return self._surveyed(choices)
+
+    def peak_bytes(self, around: Around) -> int:
+        """Never of the first backward pass, which may fill caches."""
+        if not self._has_run_backward:
+            self._measure(around)
+        return self._measure(around)
+
+    def _measure(self, around: Around) -> int:
+        self._rewind()
+        allocations: Allocations[None] = Allocations(self.state.device)
+        with allocations.watched(), self._cleared():
+            for loss in self._losses:
+                self._differentiate(loss, around)
+        return allocations.peak_bytes
+
+    def _surveyed(self, choices: Choices | None) -> Graph:
+        allocations: Allocations[Mark] = Allocations(self.state.device)
+        survey = Survey(choices, self.paths, self.state, allocations, self.heap)
+        with allocations.watched(), self._cleared():
+            if choices is None:
+                _forward(self._losses[-1], survey.running)
+            else:
+                for loss in self._losses[:-1]:
+                    self._differentiate(loss, Tape(choices, self.paths).running)
+                self._differentiate(self._losses[-1], survey.running)
+        add_events(survey.graph, allocations.events)
+        return survey.graph
+
+    def _differentiate(self, compute_loss: Loss, around: Around) -> None:
+        loss = _forward(compute_loss, around)
+        for node in nodes_of(loss):
+            if type(node).__name__ == "AccumulateGrad":
+                self._set_aside(node.variable)
+        loss.backward()
+        self._has_run_backward = True
+
+    def _set_aside(self, leaf: Tensor) -> None:
+        """Its gradient, and its hooks that run on a finished gradient: they may be an optimizer."""
+        if id(leaf) not in self._leaves:
+            self._leaves[id(leaf)] = leaf
+            hooks = private.accumulation_hooks(leaf)
+            self._cleanup.callback(hooks.update, dict(hooks))
+            self._cleanup.callback(setattr, leaf, "grad", leaf.grad)
+            hooks.clear()
+            leaf.grad = None
+
+    @contextmanager
+    def _cleared(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            for leaf in self._leaves.values():
+                leaf.grad = None
+            # The collector is paused, so the step's cycles are all in the youngest generation.
+            gc.collect(0)
+
+
+def _forward(compute_loss: Loss, around: Around) -> Tensor:
+    with around():
+        result = compute_loss()
+    loss = one_number(
+        result,
+        "compute_loss: should return the loss as one number, but its result is of {}. "
+        "Pass a function such as lambda: loss_fn(model(x), y), and leave out backward().",
+    )
+    if loss.grad_fn is None:
+        raise SpecError(
+            "The loss is computed from no trainable parameter, so there is no backward to plan."
+        )
+    return loss

@@ -1,0 +1,216 @@
+"""From a model and a policy or a budget to a plan that has been seen to work."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from itertools import chain
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
+
+from gradcost.engine.measure.recorder.private import is_compiled
+from gradcost.engine.ops.estimating import kind_of
+from gradcost.engine.out_of_memory import is_out_of_memory, unless_out_of_memory
+from gradcost.engine.techniques.checkpoint import heap
+from gradcost.engine.techniques.checkpoint.by_blocks import BlockPlanner
+from gradcost.engine.techniques.checkpoint.by_ops import OpPlanner
+from gradcost.engine.techniques.checkpoint.dry_run import Loss, Rehearsal
+from gradcost.engine.techniques.checkpoint.obstacles import UnsupportedError
+from gradcost.engine.techniques.checkpoint.plan import CheckpointPlan, device_of
+from gradcost.errors import BudgetError, CheckpointError, GradcostError, SpecError
+from gradcost.profile import CheckpointSummary
+from gradcost.spec.root import parse_section
+from gradcost.spec.strategies import Checkpoint, Policy, budget_bytes
+from gradcost.units import format_bytes
+
+# A budget this close to the predicted plain peak is settled by running the plain step.
+_NEAR_PLAIN = 0.95
+# A GPU's cache hands out blocks up to 1 MiB too large, and other ones from step to step.
+_AIMS = {"cpu": 1, "cuda": 0.98}
+# For a policy, whole blocks are preferred to a hampered plan only if they hold this much less.
+_MUCH_LOWER = 0.8
+
+_STEPS_DIFFER = (
+    "The model's steps differ, and the plan is for the largest that was seen. "
+    "Other steps get the same gradients, but may have another peak."
+)
+# By words in torch's own error.
+_MEANINGS = {
+    "support saved tensor hooks": (
+        "The forward pass calls grad, vjp, jacrev or hessian of torch.func, which allow no "
+        "checkpointing. Use torch.autograd.grad with create_graph=True instead."
+    ),
+    "backward through the graph a second time": (
+        "The loss depends on a graph from before the step, and planning runs backward several "
+        "times. Compute that tensor inside the function, or detach it."
+    ),
+}
+
+
+def plan_checkpoints(
+    model: nn.Module,
+    compute_loss: Loss,
+    *,
+    step_budget: int | str | None = None,
+    policy: Policy | None = None,
+    keep: Sequence[str] | None = None,
+    accumulate: int = 1,
+) -> CheckpointPlan:
+    """Choose what a training step keeps for backward and what it recomputes.
+
+        plan = gradcost.plan_checkpoints(model, lambda: loss_fn(model(x), y), step_budget="2GiB")
+        with plan:
+            loss = loss_fn(model(x), y)
+        loss.backward()
+
+    Give a `step_budget`, as a size or a share such as "50%", or else a `policy`. `accumulate` says
+    that gradients add up over several passes, and so are there from the start of the later ones.
+
+    `compute_loss` is called several times, and never has to fit unplanned. Gradients, buffers and
+    random generators are left as they were. Raises `BudgetError` if the budget cannot be met.
+    """
+    if not isinstance(model, nn.Module) or not callable(compute_loss):
+        raise TypeError(
+            "plan_checkpoints() takes an nn.Module and a function that computes the loss, such as "
+            f"lambda: loss_fn(model(x), y), but got {type(model).__name__} and "
+            f"{type(compute_loss).__name__}."
+        )
+    if type(accumulate) is not int or accumulate < 1:
+        raise SpecError(f"accumulate: should be a count of passes, but is {accumulate!r}.")
+    strategy = parse_section(
+        Checkpoint, {"step_budget": step_budget, "policy": policy, "keep": keep}
+    )
+    if has_lazy_layers(model):
+        raise CheckpointError(
+            "The model has lazy layers without weights. Run it once on a small batch, then plan."
+        )
+    if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
+        raise CheckpointError(
+            "Planning runs other passes on each rank, which DistributedDataParallel cannot follow. "
+            "Plan before you wrap the model, and use the plan around the wrapper."
+        )
+    rehearsal = Rehearsal(model, [compute_loss] * min(accumulate, 2), device_of(model))
+    plan = plan_step(rehearsal, strategy)
+    if error := budget_error(plan.summary):
+        raise error
+    return plan
+
+
+def has_lazy_layers(model: nn.Module) -> bool:
+    return any(map(is_lazy, chain(model.parameters(), model.buffers())))
+
+
+def plan_step(rehearsal: Rehearsal, strategy: Checkpoint) -> CheckpointPlan:
+    """If the budget cannot be met, this gives the plan with the lowest peak."""
+    with _explained(), rehearsal.undone():
+        ops, reason = _op_planner(rehearsal)
+        # Before any plain step, because making either finds what a step writes.
+        planner = ops or BlockPlanner(rehearsal, reason)
+        plain_bytes = ops.plain_peak_bytes if ops else None
+        if strategy.step_budget is None:
+            plan, budget = _by_policy(rehearsal, planner, reason, strategy), None
+        else:
+            ran_bytes = _plain_if_near(rehearsal, strategy.step_budget, plain_bytes)
+            plain_bytes = ran_bytes or plain_bytes
+            budget = _budget(strategy.step_budget, plain_bytes, reason)
+            if ran_bytes is None or ran_bytes > budget:
+                aim_bytes = int(budget * _AIMS[kind_of(rehearsal.state.device)])
+                plan = _within(rehearsal, planner, reason, aim_bytes)
+            else:
+                plan = planner.plain(ran_bytes)
+    notes = {
+        f"Some tensors are always kept, because {reason}.": reason and plan.summary.method == "ops",
+        _STEPS_DIFFER: rehearsal.steps_differ,
+        heap.NOTE: rehearsal.heap.is_spared,
+    }
+    plan.summary = plan.summary.model_copy(
+        update={
+            "policy": strategy.policy,
+            "step_budget_bytes": budget,
+            "plain_peak_bytes": plain_bytes,
+            "notes": plan.summary.notes + [note for note, holds in notes.items() if holds],
+        }
+    )
+    return plan
+
+
+def budget_error(summary: CheckpointSummary) -> BudgetError | None:
+    budget, lowest = summary.step_budget_bytes, summary.measured_peak_bytes
+    if budget is None or lowest <= budget:
+        return None
+    return BudgetError(
+        f"step_budget is {budget:,} bytes, but the lowest step peak that can be reached is "
+        f"{lowest} bytes ({format_bytes(lowest)}), gradients included. "
+        f"Raise the budget, or use a smaller batch. {' '.join(summary.notes)}".strip(),
+        lowest,
+    )
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        for words, meaning in _MEANINGS.items():
+            if words in str(error):
+                raise CheckpointError(meaning) from error
+        raise
+
+
+def _op_planner(rehearsal: Rehearsal) -> tuple[OpPlanner | None, str]:
+    """The planner if there can be one, and what stands in its way if anything does."""
+    if any(map(is_compiled, rehearsal.paths)):
+        return None, "the model is compiled"
+    try:
+        planner = OpPlanner(rehearsal)
+    except UnsupportedError as error:
+        return None, str(error)
+    except Exception as error:
+        if isinstance(error, GradcostError) or is_out_of_memory(error):
+            raise
+        # If the fault is the model's own, the fallback meets it again, and raises it.
+        first_line = str(error).partition("\n")[0][:200]
+        return None, f"following the model op by op raised {type(error).__name__} ({first_line})"
+    return planner, " and ".join(sorted(planner.graph.obstacles))
+
+
+def _by_policy(
+    rehearsal: Rehearsal, planner: OpPlanner | BlockPlanner, reason: str, strategy: Checkpoint
+) -> CheckpointPlan:
+    asked = strategy.policy or "memory", strategy.keep or ()
+    plan = planner.by_policy(*asked)
+    if isinstance(planner, OpPlanner) and reason and strategy.policy == "memory":
+        # The plan in hand is sound, so a model that fails in blocks loses nothing.
+        with suppress(Exception):
+            blocks = BlockPlanner(rehearsal, reason).by_policy(*asked)
+            return blocks if _peak(blocks) < _MUCH_LOWER * _peak(plan) else plan
+    return plan
+
+
+def _within(
+    rehearsal: Rehearsal, planner: OpPlanner | BlockPlanner, reason: str, budget: int
+) -> CheckpointPlan:
+    plan = planner.within(budget)
+    if isinstance(planner, OpPlanner) and reason and _peak(plan) > budget:
+        with suppress(Exception):
+            return min(plan, BlockPlanner(rehearsal, reason).within(budget), key=_peak)
+    return plan
+
+
+def _plain_if_near(rehearsal: Rehearsal, asked: int | str, predicted: int | None) -> int | None:
+    if predicted is not None and budget_bytes(asked, predicted) < _NEAR_PLAIN * predicted:
+        return None
+    return unless_out_of_memory(lambda: rehearsal.peak_bytes(nullcontext))
+
+
+def _budget(asked: int | str, plain_bytes: int | None, reason: str) -> int:
+    if plain_bytes is None and isinstance(asked, str):
+        raise CheckpointError(
+            f"step_budget is {asked} of the plain step, which does not fit and cannot be "
+            f"predicted, because {reason}. Give the budget as a size."
+        )
+    return budget_bytes(asked, plain_bytes or 0)
+
+
+def _peak(plan: CheckpointPlan) -> int:
+    return plan.summary.measured_peak_bytes

@@ -1,0 +1,119 @@
+"""The private names of torch that checkpointing adds to the recorder's. Check each release."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradcost.engine.measure.recorder.private import (
+    buffers_of,
+    parameters_of,
+    without_torch_function,
+)
+
+_C: Any = torch._C
+_VERSIONING = _C.DispatchKey.ADInplaceOrView
+
+# Changes when this thread starts or leaves a backward pass.
+backward_pass = _C._current_graph_task_id
+without_modes = _C._DisableTorchDispatch
+set_grad_enabled = _C._set_grad_enabled
+is_functorch_wrapper = _C._functorch.is_functorch_wrapped_tensor
+
+COMPILED_NODE = "CompiledFunctionBackward"
+
+_CLASSES = (Tensor, torch.nn.Parameter)
+_plain_keys: dict[int, bool] = {}
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a storage, a dtype and strides say all that there is to say about a tensor."""
+    keys = _C._dispatch_keys(tensor).raw_repr()
+    plain = _plain_keys.get(keys)
+    if plain is None:
+        plain = _plain_keys[keys] = (
+            not _C._dispatch_keys(tensor).has(_C.DispatchKey.Python)
+            and tensor.layout is torch.strided
+            and tensor.device.type in ("cpu", "cuda")
+            and not (tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor())
+            and not (tensor.is_conj() or tensor.is_neg() or is_functorch_wrapper(tensor))
+        )
+    return plain
+
+
+def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    """Cheaper than `is_plain`, for telling that a tensor lies in no storage of interest."""
+    try:
+        return tensor.untyped_storage() if type(tensor) in _CLASSES or is_plain(tensor) else None
+    except (RuntimeError, NotImplementedError):
+        return None
+
+
+def untyped(storage: object) -> object:
+    return getattr(storage, "_untyped_storage", storage)
+
+
+def alias_of(tensor: Tensor) -> Tensor:
+    """The same memory and version counter, without the graph, from inside a dispatch mode."""
+    with _C._SetExcludeDispatchKeyGuard(_VERSIONING, False):
+        return detached(tensor)
+
+
+def detached(tensor: Tensor) -> Tensor:
+    """Never of a subclass, which would be a view that holds its base."""
+    if type(tensor) in _CLASSES:
+        return tensor.detach()
+    with without_torch_function():
+        return tensor.detach()
+
+
+def version_of(tensor: Tensor) -> int:
+    try:
+        return tensor._version
+    except RuntimeError:  # A tensor from inference mode has none, and cannot be written.
+        return -1
+
+
+def in_custom_function() -> bool:
+    """`Function.apply` turns forward-mode gradients off while it runs `forward`."""
+    return not _C._is_fwd_grad_enabled()
+
+
+@contextmanager
+def below_autograd() -> Iterator[None]:
+    """Ops run as they do inside a dispatch mode: with no graph, no casts and no function modes."""
+    with _C._AutoDispatchBelowADInplaceOrView(), _C._DisableAutocast(), without_torch_function():
+        yield
+
+
+def schema_of(func: Any) -> Any:
+    return func._schema
+
+
+def kernel_of(func: Any) -> Callable[..., Any]:
+    """What an op's `__call__` forwards to."""
+    return func._op  # type: ignore[no-any-return]
+
+
+def identity_of(generator: torch.Generator) -> int:
+    """An op's argument is another Python object than the one that the user passed."""
+    return generator._cdata  # type: ignore[attr-defined,no-any-return]
+
+
+def entry_of(module: torch.nn.Module) -> str:
+    """The attribute that calling the module calls. It runs the hooks, and any compiled code."""
+    return "_call_impl" if module._compiled_call_impl is None else "_compiled_call_impl"
+
+
+def own_tensors(module: torch.nn.Module) -> Iterator[Tensor]:
+    """Its parameters, buffers and other tensor attributes, without its children's."""
+    for table in (parameters_of(module), buffers_of(module), vars(module)):
+        for value in table.values():
+            if isinstance(value, Tensor):
+                yield value
+
+
+def accumulation_hooks(leaf: Tensor) -> dict[Any, Any]:
+    return leaf._post_accumulate_grad_hooks or {}

@@ -1,0 +1,182 @@
+"""Watch a forward pass op by op, and give each value that the plan drops its recipe.
+
+Replaying a trace from planning would go wrong as soon as the model took another branch. Here the
+user's code runs as it is, and recipes are written from the ops that really ran. The plan only says
+which values to drop, so a stale plan costs memory and never correctness.
+
+This runs for every op of every step, so it is kept lean.
+"""
+
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gradcost.engine.measure import recorder
+from gradcost.engine.ops.eager_mode import EagerMode
+from gradcost.engine.techniques.checkpoint.runtime import private, recipes, saved
+from gradcost.engine.techniques.checkpoint.runtime.ops import (
+    Arguments,
+    Keywords,
+    Op,
+    is_side_output,
+    op_of,
+    tensors_in,
+)
+from gradcost.engine.techniques.checkpoint.runtime.places import Places
+from gradcost.engine.techniques.checkpoint.runtime.storages import Storages
+from gradcost.engine.techniques.checkpoint.runtime.values import Recipe, Value
+
+# How often an op's outputs are dropped, and by how many ops a repeat of it is put off.
+Choice = tuple[int, int]
+
+
+class Choices(NamedTuple):
+    # By module path and op name, a choice for each call in turn.
+    ops: Mapping[tuple[str, str], Sequence[Choice]]
+    # Ops that the plan has not seen are dropped in stretches of this size. None keeps them.
+    stretch_bytes: int | None
+
+
+class Tape(EagerMode):
+    def __init__(self, choices: Choices, paths: Mapping[nn.Module, str]) -> None:
+        super().__init__()
+        self.places = Places(paths)
+        self._modules = paths.keys()
+        self._cursors = {key: iter(calls) for key, calls in choices.ops.items()}
+        self._most_stretch_bytes = choices.stretch_bytes
+        self._stretch: list[weakref.ref[Value]] = []
+        self._stretch_bytes = self._cut_bytes = 0
+        self._storages = Storages()
+        self._index = 0
+        self._pass = private.backward_pass()
+        self._paused = self._is_running = False
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        hooks = torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack)
+        self._is_running = True
+        try:
+            # Compiled code writes unseen. And dynamo, if it met the tape, would give up for good.
+            with torch.compiler.set_stance("force_eager"), self.places.followed(), hooks, self:
+                yield
+        finally:
+            self._is_running = False
+            self._storages.close(self._modules)
+            self._cursors.clear()
+
+    def pack(self, tensor: Tensor) -> Any:
+        return saved.pack(self._storages, tensor)
+
+    def unpack(self, packed: Any) -> Tensor:
+        if not self._is_running:
+            return saved.unpack(packed)
+        # Reading a node's saved tensor inside the block recomputes it with the tape still on.
+        paused, self._paused = self._paused, True
+        try:
+            return saved.unpack(packed)
+        finally:
+            self._paused = paused
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Arguments = (), kwargs: Keywords | None = None
+    ) -> Any:
+        op = op_of(func)
+        kwargs = kwargs or {}
+        if op.is_view or self._paused:
+            return op.call(*args, **kwargs)
+        if private.backward_pass() != self._pass:
+            return self._kept(op, args, kwargs)
+        return self.run(op, args, kwargs)
+
+    def run(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
+        self._index += 1
+        cursor = self._cursors.get((self.places.path, op.name))
+        choice = None if cursor is None else next(cursor, None)
+        if choice is None:
+            return self._unplanned(op, args, kwargs)
+        if choice[0]:
+            return self._dropped(op, args, kwargs, choice)
+        return self._kept(op, args, kwargs)
+
+    def _kept(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
+        if op.reshapes:
+            # The content stays, but the version moves on.
+            if private.is_plain(args[0]):
+                self._storages.spare_readers(args[0])
+        elif op.writes:
+            for tensor in op.written(args, kwargs):
+                self._storages.before_write(tensor)
+        return op.call(*args, **kwargs)
+
+    def _dropped(self, op: Op, args: Arguments, kwargs: Keywords, choice: Choice) -> Any:
+        storages = self._storages
+        written = op.written(args, kwargs) if op.writes else []
+        if op.is_batch_norm:
+            for tensor in written:
+                storages.before_write(tensor)
+            written = []
+        recipe = None
+        if op.can_repeat(args, kwargs) and all(map(self._is_dropped, written)):
+            recipe = recipes.draft(op, args, kwargs, written, storages)
+        if recipe is None:
+            return self._kept(op, args, kwargs)
+        result = op.call(*args, **kwargs)
+        recipe.drops, recipe.index = choice[0], self._index
+        recipe.rank = self._index + choice[1]
+        for value in recipe.inputs:
+            if value.recipe is not None and value.recipe.rank > recipe.rank:
+                recipe.rank = value.recipe.rank
+        recipe.span = recorder.span_for_redoing()
+        self._name_outputs(recipe, op, result, written)
+        if recipe.outputs or recipe.overwrites:
+            recipes.shorten(recipe, op, args, result)
+        return result
+
+    def _is_dropped(self, tensor: Tensor) -> bool:
+        """An op that writes to a kept storage is kept: dropping it would save nothing."""
+        if not private.is_plain(tensor):
+            return False
+        storage = tensor.untyped_storage()
+        return id(storage) in self._storages.dropped and storage.resizable()
+
+    def _name_outputs(self, recipe: Recipe, op: Op, result: Any, written: list[Tensor]) -> None:
+        storages = self._storages
+        recipe.outputs, recipe.overwrites = [], []
+        for storage in {id(s): s for s in map(Tensor.untyped_storage, written)}.values():
+            value = Value(recipe)
+            place = recipe.inputs.index(storages.dropped[id(storage)].value)
+            recipe.overwrites.append((place, weakref.ref(value)))
+            storages.drop(storage, value)
+        if written and result is written[0]:
+            return
+        results = [result] if type(result) is Tensor else list(tensors_in(result))
+        made = [(at, t.untyped_storage()) for at, t in enumerate(results) if private.is_plain(t)]
+        largest_bytes = max([storage.nbytes() for _, storage in made], default=0)
+        for place, storage in made:
+            if is_side_output(storage.nbytes(), largest_bytes) or storages.knows(storage):
+                continue
+            value = Value(recipe, op.is_blank)
+            recipe.outputs.append((place, weakref.ref(value)))
+            storages.drop(storage, value)
+
+    def _unplanned(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
+        """Drop, and now and then keep what the code still holds, which is a cut of its graph."""
+        # A custom function may launch kernels that write unseen, and only planning can tell.
+        if self._most_stretch_bytes is None or private.in_custom_function():
+            return self._kept(op, args, kwargs)
+        # Stretches grow with what the cuts hold, so both grow as the root of the whole.
+        if self._stretch_bytes > max(self._most_stretch_bytes, self._cut_bytes):
+            self._cut_bytes += self._storages.checkpoint({held() for held in self._stretch})
+            self._stretch, self._stretch_bytes = [], 0
+        result = self._dropped(op, args, kwargs, (1, 0))
+        for tensor in filter(private.is_plain, tensors_in(result)):
+            storage = tensor.untyped_storage()
+            slot = self._storages.dropped.get(id(storage))
+            if slot is not None and not slot.value.is_blank:
+                self._stretch.append(weakref.ref(slot.value))
+                self._stretch_bytes += storage.nbytes()
+        return result

@@ -1,0 +1,7 @@
+"""Cut a model into stages, and run them as a pipeline. `docs/pipeline.md` is the manual."""
+
+from gradcost.engine.techniques.pipeline.pipeline import Pipeline
+from gradcost.engine.techniques.pipeline.splitting import split
+from gradcost.engine.techniques.pipeline.stages import Stage
+
+__all__ = ["Pipeline", "Stage", "split"]

@@ -1,0 +1,208 @@
+"""`gradcost.Pipeline`: train the stages of a split, one process for each device."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+
+from gradcost.engine.models import Workload
+from gradcost.engine.models.workload import mapped
+from gradcost.engine.techniques.pipeline.cutting import Cutting
+from gradcost.engine.techniques.pipeline.nests import take_apart
+from gradcost.engine.techniques.pipeline.runtime.losses import Losses
+from gradcost.engine.techniques.pipeline.runtime.runner import Runner
+from gradcost.engine.techniques.pipeline.runtime.sums import sum_over
+from gradcost.engine.techniques.pipeline.stages import Stage
+from gradcost.engine.techniques.pipeline.weighting import warning_of
+from gradcost.engine.training.slices import first_axis, pieces_of
+from gradcost.errors import PipelineError, SpecError
+from gradcost.spec.names import RefusalError
+from gradcost.spec.root import parse_section
+from gradcost.spec.strategies import Flow
+
+
+class Pipeline:
+    """Every rank of the process group makes one, from the same stages, and calls it alike.
+
+        stages = gradcost.split(model, x[:4], stages=world_size)
+        pipeline = gradcost.Pipeline(stages, loss_fn, microbatches=8)
+        optimizer = torch.optim.AdamW(pipeline.parameters())
+        loss = pipeline.step(x, y)              # on the last rank; None on the others
+
+    This rank's parameters move to `device`. The model's others move to the meta device, which
+    frees them. The interleaved schedule takes two stages for each rank.
+    """
+
+    def __init__(
+        self,
+        stages: Sequence[Stage],
+        loss_fn: Callable[[Any, Any], Tensor] | None = None,
+        *,
+        microbatches: int = 4,
+        schedule: str = "1f1b",
+        checkpoint: str = "never",
+        deferred_batch_norm: bool = False,
+        device: torch.device | str | None = None,
+    ) -> None:
+        fields = {"microbatches": microbatches, "schedule": schedule, "checkpoint": checkpoint}
+        self._flow = parse_section(Flow, fields | {"deferred_batch_norm": deferred_batch_norm})
+        cutting = _checked(stages, self._flow)
+        self.device = _device(device)
+        rank, ranks = distributed.get_rank(), distributed.get_world_size()
+        self.stages = list(stages[rank::ranks])
+        self.is_last = self.stages[-1] is stages[-1]
+        self._workload = Workload(model=cutting.state.model, inputs=None, loss=loss_fn)
+        self._weighting, self._cutting = stages[0].weighting, cutting
+        example = Workload(model=cutting.state.model, inputs=stages[0].example)
+        self._is_cut = [
+            t.shape[:1] == (first_axis(example),) for t in take_apart(example.inputs)[1]
+        ]
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        _check_agreement(cutting, self._flow)
+        cutting.keep(rank, ranks, self.device)
+        self._runner = Runner(cutting, self.device)
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        """This rank's. Each holder of a tied weight gets its whole gradient, and updates it."""
+        return nn.ModuleList(self.stages).parameters()
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's share of the model's, under the same keys."""
+        return {key: value for stage in self.stages for key, value in stage.state_dict().items()}
+
+    def step(
+        self, inputs: Any, target: Any = None, weights: Sequence[float] | None = None
+    ) -> Tensor | None:
+        """Add the batch's gradients to `.grad`, and return its loss on the last rank.
+
+        Every rank passes the whole batch, though only the last reads `target`. Under `no_grad`
+        only the loss is computed. `weights` multiply the micro-batches' losses, in place of the
+        ones that gradcost would find.
+        """
+        flow, pieces = self._pieces(inputs, target if self.is_last else None)
+        if weights is not None and len(weights) != len(pieces):
+            raise SpecError(f"weights: has {len(weights)} numbers for {len(pieces)} micro-batches.")
+
+        def weigh(output: Any) -> Sequence[float]:
+            found = self._weighting.weights(pieces, output, self.device)
+            if found.doubt:
+                warnings.warn(f"{warning_of(found)} Pass `weights` to step.", stacklevel=1)
+            return found.values
+
+        losses = Losses(pieces, weigh if weights is None else lambda _: weights)
+        self._runner.run(flow, [piece.inputs for piece in pieces], losses.finish, losses.collect)
+        return losses.total
+
+    def outputs(self, inputs: Any) -> list[Any] | None:
+        """The model's output on each micro-batch, on the last rank. No gradients are taken."""
+        outputs: list[Any] = []
+        flow, pieces = self._pieces(inputs, None)
+        microbatches = [piece.inputs for piece in pieces]
+        with torch.no_grad():
+            self._runner.run(
+                flow, microbatches, lambda _, out: out, lambda _, out: outputs.append(out)
+            )
+        return outputs if self.is_last else None
+
+    def clip_grad_norm_(self, max_norm: float) -> Tensor:
+        """As torch's function would on the whole model. Returns the norm before clipping."""
+        rank, ranks = distributed.get_rank(), distributed.get_world_size()
+        tied = self._cutting.tied(ranks)
+        copies = self._cutting.state.read(name for name in tied if tied[name][0] != rank).values()
+        own = {*self.parameters()}.difference(copies)
+        gradients = [p.grad for p in self.parameters() if p in own and p.grad is not None]
+        squares = nn.utils.get_total_norm(gradients).to(self.device, torch.float64).square()
+        sum_over(squares, range(ranks))
+        nn.utils.clip_grads_with_norm_(list(self.parameters()), max_norm, norm := squares.sqrt())
+        return norm
+
+    def _pieces(self, inputs: Any, target: Any) -> tuple[Flow, list[Workload]]:
+        inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs
+        target = mapped(target, lambda tensor: tensor.to(self.device))
+        batch = replace(self._workload, inputs=inputs, target=target)
+        if any(tensor.grad_fn for tensor in batch.tensors()):
+            raise PipelineError(
+                "The batch has a history in autograd, which each micro-batch would go through "
+                "again. Detach it, or make what computes it part of the model."
+            )
+        flow = _fitted(self._flow, first_axis(batch))
+        pieces = pieces_of(batch, flow.microbatches, None, "microbatches")
+        nest, whole = take_apart(inputs)
+        if len(whole) != len(self._is_cut) or all(self._is_cut):
+            return flow, pieces
+
+        # A mask may be as long as the batch by chance, but hardly as long as the example too.
+        def mended(piece: Workload) -> Workload:
+            options = zip(take_apart(piece.inputs)[1], whole, self._is_cut, strict=True)
+            return replace(piece, inputs=nest.filled([a if cut else b for a, b, cut in options]))
+
+        return flow, [*map(mended, pieces)]
+
+
+def _fitted(flow: Flow, samples: int) -> Flow:
+    """An epoch's last batch may have fewer samples than there are micro-batches."""
+    ranks = distributed.get_world_size()
+    for count in range(min(samples, flow.microbatches), 0, -1):
+        fewer = flow.model_copy(update={"microbatches": count})
+        if fewer.enough_microbatches(ranks) == count:
+            return fewer
+    if flow.parts_per_stage > 1 or not samples:
+        return flow
+    return flow.model_copy(update={"microbatches": samples, "schedule": "gpipe"})
+
+
+def _device(given: torch.device | str | None) -> torch.device:
+    device = torch.device(given or ("cuda" if "nccl" in distributed.get_backend() else "cpu"))
+    is_open = device.type == "cuda" and device.index is None
+    return torch.device("cuda", torch.cuda.current_device()) if is_open else device
+
+
+def _checked(stages: Sequence[Stage], flow: Flow) -> Cutting:
+    if not (distributed.is_available() and distributed.is_initialized()):
+        raise PipelineError(
+            "A pipeline runs in a process group. Start it with torchrun, and call "
+            "torch.distributed.init_process_group first."
+        )
+    cutting = getattr(next(iter(stages), None), "cutting", None)
+    own = [(getattr(s, "cutting", None), getattr(s, "index", None)) for s in stages]
+    if not isinstance(cutting, Cutting) or own != [(cutting, p.index) for p in cutting.first]:
+        raise PipelineError("Pass all the stages that one call of gradcost.split returned.")
+    ranks = distributed.get_world_size()
+    if len(stages) != ranks * flow.parts_per_stage:
+        raise SpecError(
+            f"stages: there are {len(stages)}, but the {flow.schedule} schedule on {ranks} "
+            f"processes needs {ranks * flow.parts_per_stage}."
+        )
+    try:
+        flow.check_stages(ranks)
+    except RefusalError as error:
+        raise SpecError(f"microbatches: {error}") from None
+    return cutting
+
+
+def _check_agreement(cutting: Cutting, flow: Flow) -> None:
+    """Also NCCL's first call, which has to be one that all ranks make."""
+    tied = cutting.state.read(cutting.tied(distributed.get_world_size()))
+    sums = [
+        None if w.is_meta else float(w.detach().sum(dtype=torch.float64)) for w in tied.values()
+    ]
+    views: list[Any] = [None] * distributed.get_world_size()
+    distributed.all_gather_object(
+        views, (cutting.cuts, len(cutting.programs.first.ops), flow, sums)
+    )
+    if any(view[:3] != views[0][:3] for view in views):
+        raise PipelineError(
+            "The ranks differ in their cuts or in their settings. Split the same model on each, "
+            "after init_process_group, and pass the same keywords."
+        )
+    for name, *seen in zip(tied, *(view[3] for view in views), strict=True):
+        found = [total for total in seen if total is not None]
+        if max(found) - min(found) > 1e-9 * (1 + abs(found[0])):
+            raise PipelineError(
+                f"The tied weight {name} differs between the ranks. Build the model from the same "
+                "seed on each, or load the same weights."
+            )

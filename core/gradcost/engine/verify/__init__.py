@@ -1,0 +1,1 @@
+"""Run a step twice from one state, and compare the results."""

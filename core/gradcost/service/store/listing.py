@@ -1,0 +1,94 @@
+"""Filter, sort and page the jobs."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+from gradcost.schema.answers import Direction, JobSort
+from gradcost.schema.job import Job, Status
+from gradcost.service.store.cursors import beyond, cursor_at, place_of
+from gradcost.service.store.database import Database
+from gradcost.service.store.jobs import SELECT_JOBS, job_of
+from gradcost.service.store.tables import jobs, labels
+
+_KINDS = {"created_at": datetime, "name": str, "peak_bytes": int, "step_seconds": float}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Filter:
+    name: str | None = None
+    # A part of the name, in any letter case.
+    search: str | None = None
+    model: str | None = None
+    status: Status | None = None
+    strategy: str | None = None
+    # Where the job ran, or until it starts, what its spec asks for.
+    device: str | None = None
+    owner: str | None = None
+    sweep_id: str | None = None
+    labels: Sequence[tuple[str, str]] = ()
+
+    def conditions(self) -> Iterator[sa.ColumnElement[bool]]:
+        for column in ("name", "model", "status", "strategy", "owner", "sweep_id"):
+            if (value := getattr(self, column)) is not None:
+                yield jobs.c[column] == value
+        if self.search is not None:
+            yield jobs.c.name.icontains(self.search, autoescape=True)
+        if self.device is not None:
+            yield sa.func.coalesce(jobs.c.ran_on, jobs.c.device) == self.device
+        for key, value in self.labels:
+            yield jobs.c.id.in_(
+                sa.select(labels.c.job_id).where(labels.c.key == key, labels.c.value == value)
+            )
+
+
+def page(
+    database: Database,
+    wanted: Filter,
+    limit: int,
+    cursor: str | None = None,
+    sort: JobSort = "created_at",
+    order: Direction = "desc",
+) -> tuple[list[Job], str | None]:
+    """The jobs, and the next page's cursor. Those without the figure to sort by come last."""
+    rows: list[sa.Row[Any]] = []
+    matching = SELECT_JOBS.where(*wanted.conditions())
+    with database.statement() as connection:
+        for query in _stretches(matching, sort, order == "desc", cursor):
+            if len(rows) <= limit:
+                rows += connection.execute(query.limit(limit + 1 - len(rows)))
+    found = [job_of(row) for row in rows[:limit]]
+    if len(rows) <= limit:
+        return found, None
+    return found, cursor_at(rows[limit - 1].number, getattr(found[-1], sort))
+
+
+def models(database: Database, limit: int = 500) -> list[str]:
+    with database.statement() as connection:
+        query = sa.select(jobs.c.model).distinct().order_by(jobs.c.model).limit(limit)
+        return list(connection.scalars(query))
+
+
+def _stretches(
+    query: sa.Select[Any], sort: JobSort, descending: bool, cursor: str | None
+) -> Iterator[sa.Select[Any]]:
+    """The rows with a value, then those without. No index gives both in one order everywhere."""
+    column = jobs.c[sort]
+    number, value = place_of(cursor, _KINDS[sort], not column.nullable) if cursor else (None, None)
+
+    def ordered(
+        query: sa.Select[Any], columns: list[sa.ColumnElement[Any]], after: list[Any]
+    ) -> sa.Select[Any]:
+        query = query.where(beyond(columns, after, descending)) if None not in after else query
+        return query.order_by(*(column.desc() if descending else column for column in columns))
+
+    if not column.nullable:
+        yield ordered(query, [column, jobs.c.number], [value, number])
+        return
+    if number is None or value is not None:
+        yield ordered(query.where(column.is_not(None)), [column, jobs.c.number], [value, number])
+        number = None
+    yield ordered(query.where(column.is_(None)), [jobs.c.number], [number])

@@ -1,0 +1,130 @@
+"""Move finished jobs between databases. An export is itself a SQLite database of this schema.
+
+So the format has no reader of its own to keep up: the migrations open every older export.
+"""
+
+import os
+import sqlite3
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.exc import IntegrityError
+
+from gradcost.errors import SettingError
+from gradcost.schema.job import UNFINISHED
+from gradcost.service.store import tables
+from gradcost.service.store.database import Database
+from gradcost.service.store.migrate import open_database
+from gradcost.service.store.tables import bundles, jobs, sweeps
+
+_OF_A_JOB = [table for table in tables.metadata.sorted_tables if "job_id" in table.c]
+
+Progress = Callable[[str], object]
+
+
+@dataclass
+class Moved:
+    jobs: int = 0
+    # Jobs that were left: the target has them already, or they have not ended.
+    present: int = 0
+    unfinished: int = 0
+
+
+def export_to(source: Database, file: Path, progress: Progress) -> Moved:
+    """The file appears only once it is whole."""
+    with TemporaryDirectory(prefix=".gradcost-export-", dir=file.parent) as folder:
+        draft = Path(folder, "export.db")
+        with closing(open_database(_url(draft))) as target:
+            moved = copy_jobs(source, target, progress)
+        with closing(sqlite3.connect(draft)) as connection:
+            # Leaves one file, which opens from a read-only place too.
+            connection.execute("PRAGMA journal_mode = DELETE")
+        os.replace(draft, file)
+    return moved
+
+
+def import_from(file: Path, target: Database, progress: Progress) -> Moved:
+    """Of an export or a service's own file. It is migrated as a copy, and stays as it is."""
+    with TemporaryDirectory(prefix="gradcost-import-") as folder:
+        _copy_file(file, copy := Path(folder, "import.db"))
+        with closing(open_database(_url(copy))) as source:
+            return copy_jobs(source, target, progress)
+
+
+def copy_jobs(source: Database, target: Database, progress: Progress) -> Moved:
+    """Each job arrives whole or not at all, so a copy that was cut off can be run again."""
+    moved = Moved()
+    with source.statement() as reader:
+        listed = reader.execute(sa.select(jobs.c.id, jobs.c.status).order_by(jobs.c.number)).all()
+    for count, (job_id, status) in enumerate(listed):
+        progress(f"job {count + 1:,} of {len(listed):,}")
+        if status in UNFINISHED:
+            moved.unfinished += 1
+        elif _rows(target, jobs.c.id, job_id, jobs.c.id):
+            moved.present += 1
+        else:
+            moved.jobs += _copy_job(source, target, job_id)
+    return moved
+
+
+def _copy_job(source: Database, target: Database, job_id: str) -> bool:
+    parts = {table: _rows(source, table.c.job_id, job_id) for table in _OF_A_JOB}
+    # Read last, so that a job which is deleted meanwhile is not copied in part.
+    for job in _rows(source, jobs.c.id, job_id):
+        for key, value in ((bundles.c.digest, job["bundle"]), (sweeps.c.id, job["sweep_id"])):
+            if value is not None and not _rows(target, key, value, key):
+                for row in _rows(source, key, value):
+                    with suppress(IntegrityError), target.transaction() as writer:
+                        writer.execute(key.table.insert(), _without(row, "idempotency_key"))
+        with target.transaction() as writer:
+            # A number is the target's to give, and a key could name another job there.
+            insert = jobs.insert().values(_without(job, "number", "idempotency_key"))
+            number = writer.scalar(insert.returning(jobs.c.number))
+            parts[tables.history] = [row | {"number": number} for row in parts[tables.history]]
+            for table, rows in parts.items():
+                if rows:
+                    writer.execute(table.insert(), rows)
+        return True
+    return False
+
+
+def _rows(
+    database: Database, key: sa.Column[Any], value: str, only: sa.Column[Any] | None = None
+) -> list[dict[str, Any]]:
+    query = sa.select(key.table if only is None else only).where(key == value)
+    with database.statement() as connection:
+        return [dict(row) for row in connection.execute(query).mappings()]
+
+
+def _without(row: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in row.items() if name not in names}
+
+
+def _copy_file(file: Path, copy: Path) -> None:
+    """Through SQLite, which also reads what is still in the write-ahead log."""
+    try:
+        file.open("rb").close()
+        with (
+            closing(sqlite3.connect(f"{file.absolute().as_uri()}?mode=ro", uri=True)) as source,
+            closing(sqlite3.connect(copy)) as target,
+        ):
+            source.execute("SELECT version_num, lost_leases FROM alembic_version, jobs LIMIT 1")
+            source.backup(target)
+            if (verdict := target.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+                raise sqlite3.DatabaseError(" ".join(verdict.split()))
+    except OSError as error:
+        raise SettingError(f"Cannot read {file}: {error.strerror}.") from None
+    except sqlite3.Error as error:
+        raise SettingError(
+            f"{file} cannot be imported ({error}). Give a whole file from gradcost export, "
+            "or a service's gradcost.db."
+        ) from None
+
+
+def _url(file: Path) -> str:
+    return sa.URL.create("sqlite", database=str(file.absolute())).render_as_string()
