@@ -19,7 +19,7 @@ from unittest.mock import patch
 import psutil
 
 from gradcost import read_spec
-from gradcost.engine.estimate import kernel_model as oracle
+from gradcost.engine.estimate import kernel_model
 from gradcost.engine.run import Request, run
 from gradcost.errors import EstimateError
 
@@ -70,8 +70,8 @@ def errors():
         for optimizer in ("none", "adamw"):
             spec = model | {"optimizer": optimizer}
             measured, words = peak_of(spec), []
-            for kind, most_bytes in zip(found, (oracle.TRIAL_BYTES, 0), strict=True):
-                with patch.object(oracle, "TRIAL_BYTES", most_bytes):
+            for kind, most_bytes in zip(found, (kernel_model.TRIAL_BYTES, 0), strict=True):
+                with patch.object(kernel_model, "TRIAL_BYTES", most_bytes):
                     try:
                         error = peak_of(spec, estimate=True) / measured - 1
                     except EstimateError:

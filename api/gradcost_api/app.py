@@ -28,8 +28,8 @@ from gradcost_api.routes import (
     results,
     submit,
     sweeps,
+    workers,
 )
-from gradcost_api.routes import workers as fleet
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ def create_app(context: Context) -> FastAPI:
     app.add_middleware(Guard, allowed_hosts=context.allowed_hosts)
     app.add_middleware(metrics.Timing, registry=app.state.registry)
     errors.add_handlers(app)
-    for routes in (submit, jobs, results, queries, sweeps, fits, bundles, fleet):
+    for routes in (submit, jobs, results, queries, sweeps, fits, bundles, workers):
         app.include_router(routes.router, dependencies=[Depends(refuse_unknown)])
     for routes in (readiness, metrics):
         app.include_router(routes.router)
@@ -74,7 +74,7 @@ async def _reaping(app: FastAPI) -> AsyncIterator[None]:
     def reap() -> None:
         try:
             if queue.reap(context.database):
-                context.roster.wake()
+                context.live_workers.wake()
         except StoreError as error:
             logger.warning("%s", error)
 

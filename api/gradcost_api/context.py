@@ -14,7 +14,7 @@ from gradcost.service.store.database import Database
 from gradcost.service.store.submitting import Sender, submit_each
 from gradcost.spec import Spec
 from gradcost_api.batching import Batches
-from gradcost_api.live_workers import Roster
+from gradcost_api.live_workers import LiveWorkers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,8 +40,8 @@ class Context:
         return Batches(partial(submit_each, self.database))
 
     @cached_property
-    def roster(self) -> Roster:
-        return Roster(self.database, self.broker)
+    def live_workers(self) -> LiveWorkers:
+        return LiveWorkers(self.database, self.broker)
 
 
 async def _context(request: Request) -> Context:

@@ -17,13 +17,13 @@ _FRESH_SECONDS = 0.5
 logger = logging.getLogger(__name__)
 
 
-class Roster:
+class LiveWorkers:
     def __init__(self, database: Database, broker: Broker) -> None:
         self._database, self._broker = database, broker
         self._alive: list[Worker] = []
         self._read_at = -_FRESH_SECONDS
         self._bell = threading.Event()
-        threading.Thread(target=self._keep_waking, name="roster", daemon=True).start()
+        threading.Thread(target=self._keep_waking, name="live_workers", daemon=True).start()
 
     def wake(self) -> None:
         self._bell.set()

@@ -93,8 +93,8 @@ class Saboteur:
             worker = self._random.choice(self._workers)
             with suppress(psutil.Error):
                 for server in psutil.Process(worker.process.pid).children():
-                    for warden in server.children():
-                        for engine in warden.children():
+                    for monitor in server.children():
+                        for engine in monitor.children():
                             return worker, engine
             time.sleep(0.01)
         raise TimeoutError("No worker has started a job for a minute.")

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from gradcost import Client
 from gradcost.delta.frontier import frontier_of
 from gradcost.report.spreadsheet import csv_text
-from gradcost.schema.answers import Rival
+from gradcost.schema.answers import FrontierItem
 from tests.support.queueing import saved, submit
 from tests.support.specs import MLP_PARAMETER_BYTES
 
@@ -166,16 +166,16 @@ def test_a_point_is_held_against_the_commit_before_it_on_its_branch_and_machine(
     st.lists(st.tuples(st.integers(1, 4), st.integers(1, 4), st.sampled_from([1, 2])), max_size=8)
 )
 def test_the_frontier_is_the_jobs_that_no_other_beats(costs):
-    blank = dict.fromkeys(Rival.model_fields) | {"status": "succeeded"}
-    rivals = [
-        Rival.model_construct(
+    blank = dict.fromkeys(FrontierItem.model_fields) | {"status": "succeeded"}
+    items = [
+        FrontierItem.model_construct(
             **blank | {"job_id": i, "peak_bytes": peak, "step_seconds": seconds, "batch_size": size}
         )
         for i, (peak, seconds, size) in enumerate(costs)
     ]
     points = [(peak, seconds / size) for peak, seconds, size in costs]
     expected = [not any(q != p and q[0] <= p[0] and q[1] <= p[1] for q in points) for p in points]
-    assert [rival.on_frontier for rival in frontier_of(rivals).items] == expected
+    assert [item.on_frontier for item in frontier_of(items).items] == expected
 
 
 def test_csv_has_the_same_rows_as_json_and_links_to_its_next_page(api, database, mlp_profile):

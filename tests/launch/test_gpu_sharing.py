@@ -2,7 +2,7 @@
 
 import pytest
 
-from gradcost.launch.gpu_sharing import Neighbours
+from gradcost.launch.gpu_sharing import GpuSharing
 
 PROGRAM = """#!/bin/sh
 case $1 in --query-gpu=*) cat "$0.gpus";; --query-compute-apps=*) cat "$0.apps";; esac
@@ -31,7 +31,7 @@ def test_a_profile_notes_only_others_on_its_own_gpu(
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     (tmp_path / "nvidia-smi.gpus").write_text(gpus)
     (apps := tmp_path / "nvidia-smi.apps").write_text(before)
-    with Neighbours(may_use_gpu=True) as neighbours:
+    with GpuSharing(may_use_gpu=True) as neighbours:
         apps.write_text(during)
         neighbours.look({7})
     assert [said in note for note in neighbours.notes(["a"])] == [True] * bool(said)

@@ -55,7 +55,7 @@ def test_a_live_file_joins_other_jobs_in_the_order_of_time(laptop, database, tmp
     transfer.import_from(tmp_path / "laptop.db", database, print)
     theirs = [job.id for job in listing.page(laptop, listing.Filter(), 9)[0]]
     assert [job.id for job in listing.page(database, listing.Filter(), 9)[0]] == [own, *theirs]
-    points = history.page(database, "net", history.Course(), 9).items
+    points = history.page(database, "net", history.Query(), 9).items
     assert [point.previous_job_id for point in points] == [*theirs[1:], None]
 
 

@@ -8,7 +8,7 @@ import torch
 import gradcost
 from benchmarks import yardstick
 from gradcost.engine.models.workload import Workload
-from gradcost.engine.techniques.checkpoint.dry_run import Rehearsal
+from gradcost.engine.techniques.checkpoint.dry_run import DryRun
 from gradcost.engine.techniques.checkpoint.plan import Instructions
 from gradcost.engine.techniques.checkpoint.planning import plan_step
 from gradcost.spec.strategies import Checkpoint
@@ -27,8 +27,8 @@ class Trainee:
     def plan(self, **aim):
         return gradcost.plan_checkpoints(self.model, self.loss, **aim)
 
-    def rehearsal(self):
-        return Rehearsal(self.model, [self.loss], next(self.model.parameters()).device)
+    def dry_run(self):
+        return DryRun(self.model, [self.loss], next(self.model.parameters()).device)
 
     def lowest_peak_bytes(self):
         try:
@@ -84,7 +84,7 @@ def assert_trains_alike(make, make_plan, device="cpu", steps=3):
 
 
 def lowest_plan(trainee):
-    return plan_step(trainee.rehearsal(), Checkpoint(step_budget=1))
+    return plan_step(trainee.dry_run(), Checkpoint(step_budget=1))
 
 
 def plan_of(instructions, trainee):

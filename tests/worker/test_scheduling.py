@@ -84,7 +84,7 @@ def test_a_job_that_two_workers_died_with_has_its_last_try_alone(database):
 
 
 @pytest.mark.parametrize(
-    ("fields", "fleet", "outcome"),
+    ("fields", "workers", "outcome"),
     [
         ({}, [worker()], ("cpu", 1)),
         ({}, [worker(), worker("g", [24])], ("cuda", 1)),
@@ -108,10 +108,10 @@ def test_a_job_that_two_workers_died_with_has_its_last_try_alone(database):
         ),
     ],
 )
-def test_a_job_has_a_place_or_says_what_is_missing(fields, fleet, outcome):
+def test_a_job_has_a_place_or_says_what_is_missing(fields, workers, outcome):
     demand = Demand.of(parse_spec({"model": MLP, **fields}).model_dump(mode="json"))
     if isinstance(outcome, str):
-        assert (demand.place(fleet), outcome in demand.why_it_waits(fleet)) == (None, True)
+        assert (demand.place(workers), outcome in demand.why_it_waits(workers)) == (None, True)
     else:
-        assert demand.place(fleet) == outcome
-        assert ("GPUs of one worker" in demand.why_it_waits(fleet)) == (outcome[1] > 1)
+        assert demand.place(workers) == outcome
+        assert ("GPUs of one worker" in demand.why_it_waits(workers)) == (outcome[1] > 1)

@@ -33,8 +33,8 @@ class Turns:
         self, heads: Sequence[Head], alive: Sequence[Worker], free: Collection[str]
     ) -> Choice | None:
         worker, left = self._worker, set(free)
-        fleet = [worker, *(other for other in alive if other.id != worker.id)]
-        placed = [(head, place) for head in heads if (place := head.demand.place(fleet))]
+        workers = [worker, *(other for other in alive if other.id != worker.id)]
+        placed = [(head, place) for head in heads if (place := head.demand.place(workers))]
         placed.sort(key=lambda pair: self._rank(pair[0], pair[1].kind))
         for head, (kind, needed) in placed:
             suitable = head.demand.devices_of(worker, kind)

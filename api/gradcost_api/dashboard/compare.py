@@ -9,11 +9,11 @@ from gradcost.delta import compare
 from gradcost.delta.frontier import frontier_of
 from gradcost.errors import RequestError
 from gradcost.report import changes
-from gradcost.report.html.frontier import frontier_chart, rival_titles
+from gradcost.report.html.frontier import frontier_chart, item_titles
 from gradcost.report.html.timeline import STACK, overlaid_chart
 from gradcost.schema.answers import Frontier
 from gradcost.schema.job import UNFINISHED, Job
-from gradcost.service.store import frontier as rivals
+from gradcost.service.store import frontier as stored_frontier
 from gradcost.service.store import jobs, results, sweeps
 from gradcost_api.context import Context, Shared
 from gradcost_api.replies.pages import page, url
@@ -33,11 +33,11 @@ def compare_page(
 ) -> Response:
     if base and head:
         return _delta(request, context, *(jobs.get(context.database, id) for id in (base, head)))
-    found = rivals.of_jobs(context.database, job or [])
+    found = stored_frontier.of_jobs(context.database, job or [])
     if len(found) < 2:
         raise RequestError("There is nothing to compare. Tick two or more jobs in the list.")
-    if len(found) == 2 and not per and all(rival.peak_bytes is not None for rival in found):
-        pair = (jobs.get(context.database, rival.job_id) for rival in found)
+    if len(found) == 2 and not per and all(item.peak_bytes is not None for item in found):
+        pair = (jobs.get(context.database, item.job_id) for item in found)
         older, newer = sorted(pair, key=lambda job: job.created_at)
         return RedirectResponse(url("/compare", base=older.id, head=newer.id))
     return _frontier(request, frontier_of(found, per), f"Compare {len(found)} jobs", "/v1/frontier")
@@ -56,9 +56,9 @@ def _frontier(request: Request, frontier: Frontier, heading: str, route: str) ->
         heading=heading,
         route=route,
         frontier=frontier,
-        titles=rival_titles(frontier.items),
+        titles=item_titles(frontier.items),
         chart=frontier_chart(frontier),
-        unfinished=sum(rival.status in UNFINISHED for rival in frontier.items),
+        unfinished=sum(item.status in UNFINISHED for item in frontier.items),
     )
 
 

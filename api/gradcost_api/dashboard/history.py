@@ -5,7 +5,7 @@ from typing import Literal
 
 from fastapi import APIRouter, Request, Response
 
-from gradcost.report.html.history_chart import course_charts
+from gradcost.report.html.history_chart import history_charts
 from gradcost.schema.answers import Point
 from gradcost.service.store import functions, history
 from gradcost_api.context import Shared
@@ -20,7 +20,7 @@ router = APIRouter()
 def history_page(
     request: Request,
     context: Shared,
-    course: filters.Points,
+    asked: filters.Points,
     followed: filters.FunctionsAcrossJobs,
     name: OptionalText = None,
     over: Literal["commits", "dates"] = "commits",
@@ -29,7 +29,7 @@ def history_page(
 ) -> Response:
     if name is None:
         return page(request, "names.html", names=history.names(context.database))
-    found = history.page(context.database, name, course, limit, cursor)
+    found = history.page(context.database, name, asked, limit, cursor)
     sums = None
     if followed != functions.Selection():
         job_ids = [point.job_id for point in found.items]
@@ -38,14 +38,14 @@ def history_page(
     for point in found.items:
         apart[point.environment].append(point)
     sections = [
-        (found.environments[key], points, course_charts(points[::-1], over == "dates", sums))
+        (found.environments[key], points, history_charts(points[::-1], over == "dates", sums))
         for key, points in apart.items()
     ]
     return page(
         request,
         "history.html",
         name=name,
-        course=course,
+        asked=asked,
         followed=followed,
         branches=history.branches(context.database, name),
         over=over,

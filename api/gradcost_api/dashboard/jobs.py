@@ -47,7 +47,7 @@ def jobs_page(
     return page(
         request,
         "jobs.html",
-        jobs=explained(found, context.roster.current),
+        jobs=explained(found, context.live_workers.current),
         following=following,
         wanted=wanted,
         choices=choices,
@@ -58,7 +58,7 @@ def jobs_page(
 
 @router.get("/jobs/{id}")
 def job_page(request: Request, context: Shared, id: str) -> Response:
-    (job,) = explained([jobs.get(context.database, id)], context.roster.current)
+    (job,) = explained([jobs.get(context.database, id)], context.live_workers.current)
     view: dict[str, Any] = {
         "profile": None,
         "answer": None,

@@ -17,10 +17,10 @@ _SHOWN_OF_QUEUE = 25
 
 @router.get("/workers")
 def workers_page(request: Request, context: Shared) -> Response:
-    fleet, queued = list_workers(context), listing.Filter(status="queued")
+    listed, queued = list_workers(context), listing.Filter(status="queued")
     oldest, _ = listing.page(context.database, queued, _SHOWN_OF_QUEUE, order="asc")
-    queue = explained(oldest, lambda: list(fleet.items))
-    return page(request, "workers.html", fleet=fleet, queue=queue)
+    queue = explained(oldest, lambda: list(listed.items))
+    return page(request, "workers.html", listed=listed, queue=queue)
 
 
 @router.get("/docs")

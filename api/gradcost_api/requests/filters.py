@@ -12,7 +12,7 @@ from gradcost.errors import RequestError
 from gradcost.profile import Kind, Phase
 from gradcost.schema.job import Status
 from gradcost.service.store.functions import Selection
-from gradcost.service.store.history import Course
+from gradcost.service.store.history import Query as HistoryQuery
 from gradcost.service.store.listing import Filter
 from gradcost.spec.names import brief
 from gradcost_api.requests.parameters import Blank, OptionalText, Text
@@ -65,15 +65,17 @@ async def _functions_across_jobs(
     return Selection(phase=phase, module=module, name=function, source=source)
 
 
-async def _course(
+async def _history_query(
     repository: OptionalText = None,
     branch: OptionalText = None,
     percent: Annotated[
         float, Query(ge=0, le=1e6, description="What counts as a change.")
     ] = PERCENT,
     floor_bytes: Annotated[int, Query(ge=0, le=2**53)] = FLOOR_BYTES,
-) -> Course:
-    return Course(repository=repository, branch=branch, percent=percent, floor_bytes=floor_bytes)
+) -> HistoryQuery:
+    return HistoryQuery(
+        repository=repository, branch=branch, percent=percent, floor_bytes=floor_bytes
+    )
 
 
 def _label(text: str) -> tuple[str, str]:
@@ -86,4 +88,4 @@ def _label(text: str) -> tuple[str, str]:
 Jobs = Annotated[Filter, Depends(_jobs)]
 FunctionsOfJob = Annotated[Selection, Depends(_functions_of_job)]
 FunctionsAcrossJobs = Annotated[Selection, Depends(_functions_across_jobs)]
-Points = Annotated[Course, Depends(_course)]
+Points = Annotated[HistoryQuery, Depends(_history_query)]

@@ -63,7 +63,7 @@ async def submit_fit(
 def get_fit(context: Shared, id: str) -> FitJob:
     """The job, what it asks, and its `answer` once it has succeeded."""
     fits.get(context.database, id)
-    (job,) = explained([jobs.get(context.database, id)], context.roster.current)
+    (job,) = explained([jobs.get(context.database, id)], context.live_workers.current)
     # After the job, so that one which has succeeded has its answer.
     question, answer = fits.get(context.database, id)
     return FitJob.model_validate({**dict(job), "question": question, "answer": answer})
@@ -72,6 +72,6 @@ def get_fit(context: Shared, id: str) -> FitJob:
 def accept_fit(context: Context, caller: Caller, question: Question, key: str | None) -> Job:
     check_code(context, caller, question.spec)
     job = submitting.submit_fit(context.database, question, caller.sender(key))
-    context.roster.wake()
+    context.live_workers.wake()
     logger.info("accepted", extra=fields(job=job.id, owner=job.owner))
     return job

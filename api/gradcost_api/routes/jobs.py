@@ -53,7 +53,7 @@ def list_jobs(
     found, following = listing.page(context.database, wanted, limit, cursor, sort, order)
     if format == "csv":
         return csv_reply(request, _COLUMNS, map(_flat, found), following)
-    return json_reply({"items": explained(found, context.roster.current), "next": following})
+    return json_reply({"items": explained(found, context.live_workers.current), "next": following})
 
 
 @router.get("/v1/jobs/{id}")
@@ -72,7 +72,7 @@ async def get_job(
         await asyncio.sleep(min(max(0.025, waited / 40), 0.5, wait - waited))
     if job.status != "queued":
         return job
-    return (await run_in_threadpool(explained, [job], context.roster.current))[0]
+    return (await run_in_threadpool(explained, [job], context.live_workers.current))[0]
 
 
 @router.post("/v1/jobs/{id}/cancel")
@@ -81,7 +81,7 @@ def cancel_job(context: Shared, caller: Asking, id: str) -> Job:
     caller.require_ownership(jobs.get(context.database, id).owner, "job")
     job = jobs.cancel(context.database, id)
     # A worker may have been keeping devices free for it.
-    context.roster.wake()
+    context.live_workers.wake()
     logger.info("cancelled", extra=fields(job=id, by=caller.token and caller.token.name))
     return job
 

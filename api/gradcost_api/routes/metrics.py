@@ -14,8 +14,7 @@ from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gradcost.errors import StoreError
-from gradcost.service.store import counts as census
-from gradcost.service.store import workers
+from gradcost.service.store import counts, workers
 from gradcost_api.context import Context
 
 router = APIRouter(tags=["service"])
@@ -32,7 +31,7 @@ def get_metrics(request: Request) -> Response:
 def make_registry(context: Context) -> CollectorRegistry:
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
-    registry.register(_Fleet(context))
+    registry.register(_Gauges(context))
     return registry
 
 
@@ -67,7 +66,7 @@ class Timing:
                 self._seconds.labels(method, route).observe(time.perf_counter() - start)
 
 
-class _Fleet(Collector):
+class _Gauges(Collector):
     def __init__(self, context: Context) -> None:
         self._context = context
 
@@ -83,13 +82,13 @@ class _Fleet(Collector):
     def _from_database(self) -> Iterator[Gauge]:
         database = self._context.database
         alive, now = workers.states(database), datetime.now(UTC)
-        waited = (now - (census.oldest_queued(database) or now)).total_seconds()
+        waited = (now - (counts.oldest_queued(database) or now)).total_seconds()
         owned = Tally(device.partition(":")[0] for worker in alive for device in worker.devices)
         busy = Tally(dict.fromkeys(owned, 0))
         busy.update(d.partition(":")[0] for w in alive for j in w.jobs for d in j.devices or ())
-        yield _by("status", "jobs", "Jobs that are stored.", census.by_status(database).items())
+        yield _by("status", "jobs", "Jobs that are stored.", counts.by_status(database).items())
         yield _by(
-            "kind", "failed_jobs", "Those that failed.", census.failures_by_kind(database).items()
+            "kind", "failed_jobs", "Those that failed.", counts.failures_by_kind(database).items()
         )
         yield Gauge("gradcost_oldest_queued_seconds", "The longest wait so far.", waited)
         yield Gauge("gradcost_workers", "Workers that are alive.", len(alive))

@@ -7,8 +7,8 @@ from fastapi import APIRouter, Query, Request, Response
 from gradcost.delta import Delta, compare
 from gradcost.delta.frontier import frontier_of
 from gradcost.profile import Value
-from gradcost.schema.answers import Frontier, FunctionsInJob, History, Names, Point, Rival
-from gradcost.service.store import frontier as rivals
+from gradcost.schema.answers import Frontier, FrontierItem, FunctionsInJob, History, Names, Point
+from gradcost.service.store import frontier as stored_frontier
 from gradcost.service.store import functions, history, listing, results
 from gradcost_api.context import Shared
 from gradcost_api.replies.listings import ALSO_CSV, Format, csv_reply, json_reply
@@ -39,9 +39,9 @@ def get_frontier(
     format: Format = "json",
 ) -> Response:
     """These jobs by peak and time, and which of them no other beats in both."""
-    found = frontier_of(rivals.of_jobs(context.database, job), per)
+    found = frontier_of(stored_frontier.of_jobs(context.database, job), per)
     if format == "csv":
-        return csv_reply(request, Rival.model_fields, found.items)
+        return csv_reply(request, FrontierItem.model_fields, found.items)
     return json_reply(found)
 
 
@@ -67,13 +67,13 @@ def get_history(
     request: Request,
     context: Shared,
     name: Text,
-    course: filters.Points,
+    asked: filters.Points,
     limit: Limit = 50,
     cursor: Cursor = None,
     format: Format = "json",
 ) -> Response:
     """The jobs of a name that succeeded, newest first, each held against the one before it."""
-    found = history.page(context.database, name, course, limit, cursor)
+    found = history.page(context.database, name, asked, limit, cursor)
     if format == "csv":
         return csv_reply(request, Point.model_fields, found.items, found.next)
     return json_reply(found)

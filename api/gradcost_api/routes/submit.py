@@ -39,7 +39,7 @@ async def submit_job(
 
     def read() -> tuple[Spec, list[Worker]]:
         # The workers are asked for first, so that nothing can fail once the job is stored.
-        return load_spec(body, syntax), context.roster.recent()
+        return load_spec(body, syntax), context.live_workers.recent()
 
     spec, alive = await run_in_threadpool(read)
     (job,) = explained([await accept(context, caller, spec, idempotency_key)], lambda: alive)
@@ -50,6 +50,6 @@ async def accept(context: Context, caller: Caller, spec: Spec, idempotency_key: 
     if spec.needs_code:
         await run_in_threadpool(check_code, context, caller, spec)
     job = await context.intake.do((spec, caller.sender(idempotency_key)))
-    context.roster.wake()
+    context.live_workers.wake()
     logger.info("accepted", extra=fields(job=job.id, owner=job.owner))
     return job

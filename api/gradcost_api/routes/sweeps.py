@@ -5,7 +5,7 @@ import logging
 from fastapi import APIRouter, Request, Response
 from starlette.concurrency import run_in_threadpool
 
-from gradcost.schema.answers import Rival, Sweep
+from gradcost.schema.answers import FrontierItem, Sweep
 from gradcost.service.store import submitting, sweeps
 from gradcost.spec.document import MAX_SPEC_BYTES
 from gradcost.spec.reader import load
@@ -50,12 +50,12 @@ async def submit_sweep(
         check_code(context, caller, grid.spec)
         sender = caller.sender(idempotency_key)
         sweep_id = submitting.submit_sweep(context.database, grid.title, grid.specs(), sender)
-        context.roster.wake()
+        context.live_workers.wake()
         return sweeps.get(context.database, sweep_id)
 
     sweep = await run_in_threadpool(submit)
-    for rival in sweep.items:
-        logger.info("accepted", extra=fields(job=rival.job_id, owner=sweep.owner, sweep=sweep.id))
+    for item in sweep.items:
+        logger.info("accepted", extra=fields(job=item.job_id, owner=sweep.owner, sweep=sweep.id))
     return json_reply(sweep, 202, Location=f"/v1/sweeps/{sweep.id}")
 
 
@@ -66,7 +66,7 @@ def get_sweep(
     """Its jobs by peak and time, as far as they have run."""
     sweep = sweeps.get(context.database, id, per)
     if format == "csv":
-        return csv_reply(request, Rival.model_fields, sweep.items)
+        return csv_reply(request, FrontierItem.model_fields, sweep.items)
     return json_reply(sweep)
 
 
@@ -75,5 +75,5 @@ def cancel_sweep(context: Shared, caller: Asking, id: str) -> Sweep:
     """Cancels those of its jobs that have not ended."""
     caller.require_ownership(sweeps.get(context.database, id).owner, "sweep")
     sweeps.cancel(context.database, id)
-    context.roster.wake()
+    context.live_workers.wake()
     return sweeps.get(context.database, id)

@@ -4,19 +4,18 @@ from fastapi import APIRouter
 
 from gradcost.profile import Value
 from gradcost.schema.job import Status, WorkerState
-from gradcost.service.store import counts as census
-from gradcost.service.store import workers
+from gradcost.service.store import counts, workers
 from gradcost_api.context import Shared
 
 router = APIRouter(tags=["service"])
 
 
-class Fleet(Value):
+class Workers(Value):
     items: list[WorkerState]
     jobs: dict[Status, int]
 
 
 @router.get("/v1/workers")
-def list_workers(context: Shared) -> Fleet:
+def list_workers(context: Shared) -> Workers:
     """The workers that are alive, each with its running jobs, and the count of jobs by status."""
-    return Fleet(items=workers.states(context.database), jobs=census.by_status(context.database))
+    return Workers(items=workers.states(context.database), jobs=counts.by_status(context.database))

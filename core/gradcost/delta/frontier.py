@@ -3,24 +3,26 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
-from gradcost.schema.answers import Frontier, Rival
+from gradcost.schema.answers import Frontier, FrontierItem
 
 _UNTIMED = "An estimate has no time, so it has no place on the frontier."
 
 
-def frontier_of(rivals: Sequence[Rival], per: Literal["step", "sample"] | None = None) -> Frontier:
+def frontier_of(
+    items: Sequence[FrontierItem], per: Literal["step", "sample"] | None = None
+) -> Frontier:
     """Steps on batches of different sizes are compared by the sample, unless `per` says not to."""
-    timed = [r for r in rivals if r.status == "succeeded" and r.step_seconds is not None]
-    sizes = {rival.batch_size for rival in timed}
+    timed = [r for r in items if r.status == "succeeded" and r.step_seconds is not None]
+    sizes = {item.batch_size for item in timed}
     per = per or ("sample" if len(sizes) > 1 and None not in sizes else "step")
     costs = {
-        rival.job_id: (rival.peak_bytes or 0, seconds)
-        for rival in timed
-        if (seconds := seconds_of(rival, per)) is not None
+        item.job_id: (item.peak_bytes or 0, seconds)
+        for item in timed
+        if (seconds := seconds_of(item, per)) is not None
     }
     best = unbeaten(costs.values())
-    items = [r.model_copy(update={"on_frontier": costs.get(r.job_id) in best}) for r in rivals]
-    untimed = [_UNTIMED] * any(rival.estimated for rival in rivals)
+    items = [r.model_copy(update={"on_frontier": costs.get(r.job_id) in best}) for r in items]
+    untimed = [_UNTIMED] * any(item.estimated for item in items)
     return Frontier(per=per, items=items, notes=[*_notes(timed, per), *untimed])
 
 
@@ -33,18 +35,18 @@ def unbeaten(costs: Iterable[tuple[int, float]]) -> set[tuple[int, float]]:
     return best
 
 
-def seconds_of(rival: Rival, per: str) -> float | None:
-    if per == "step" or rival.step_seconds is None:
-        return rival.step_seconds
-    return rival.step_seconds / rival.batch_size if rival.batch_size else None
+def seconds_of(item: FrontierItem, per: str) -> float | None:
+    if per == "step" or item.step_seconds is None:
+        return item.step_seconds
+    return item.step_seconds / item.batch_size if item.batch_size else None
 
 
-def _notes(timed: Sequence[Rival], per: str) -> Iterator[str]:
-    if len({rival.model for rival in timed}) > 1:
+def _notes(timed: Sequence[FrontierItem], per: str) -> Iterator[str]:
+    if len({item.model for item in timed}) > 1:
         yield "These jobs are of different models."
-    if len({rival.environment for rival in timed}) > 1:
+    if len({item.environment for item in timed}) > 1:
         yield "These jobs ran in different environments, which alone can move bytes and times."
-    sizes = {rival.batch_size for rival in timed}
+    sizes = {item.batch_size for item in timed}
     if per == "step" and len(sizes) > 1:
         yield "The batches differ in size, so the steps do different amounts of work."
     if per == "sample" and None in sizes:

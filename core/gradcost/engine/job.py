@@ -20,7 +20,7 @@ from gradcost.spec import Spec
 from gradcost.wire import Request
 
 if TYPE_CHECKING:
-    from gradcost.engine.ranks.group import Crew
+    from gradcost.engine.ranks.group import RankGroup
 
 NO_ROOM_TO_CHECK = Check(
     passed=None, max_error=None, note="The check does not fit in the job's memory."
@@ -33,7 +33,7 @@ class Bench:
     device: Device
     progress: Progress
     # A pipeline's processes, if they were started before any op ran.
-    crew: "Crew | None" = None
+    ranks: "RankGroup | None" = None
 
     def measure(self, make_step: Callable[[Workload, Spec, torch.device], Step]) -> Measurement:
         """Build the model afresh, from its seed, and measure its step."""

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import torch
 
-from gradcost.engine import provenance as origin
-from gradcost.engine.estimate.profile import as_estimate, estimating
-from gradcost.engine.estimate.session import HollowDevice
+from gradcost.engine import provenance
+from gradcost.engine.estimate.profile import as_estimate, estimate_session
+from gradcost.engine.estimate.session import EstimatedDevice
 from gradcost.engine.job import Bench, Verdict
 from gradcost.engine.measure.environment import describe, device_of
 from gradcost.engine.measure.recorder.calls import Call
 from gradcost.engine.models import import_libraries
-from gradcost.engine.ranks.group import Crew
+from gradcost.engine.ranks.group import RankGroup
 from gradcost.engine.techniques.checkpoint.job import run_checkpoint
 from gradcost.engine.techniques.hbp import run_hbp
 from gradcost.engine.techniques.pipeline.job.job import run_pipeline
@@ -56,14 +56,16 @@ _STRATEGIES: dict[str, Callable[[Bench], tuple[Figures, Verdict]]] = {
 }
 
 
-def run(request: Request, progress: Progress = lambda _: None, crew: Crew | None = None) -> Result:
+def run(
+    request: Request, progress: Progress = lambda _: None, ranks: RankGroup | None = None
+) -> Result:
     spec = request.spec
     import_libraries(spec)
     torch.set_num_threads(spec.threads)
     if not spec.estimate:
-        return _run(Bench(request, device_of(spec), progress, crew))
-    with estimating(spec) as device:
-        return _run(Bench(request, device, progress, crew))
+        return _run(Bench(request, device_of(spec), progress, ranks))
+    with estimate_session(spec) as device:
+        return _run(Bench(request, device, progress, ranks))
 
 
 def _run(bench: Bench) -> Result:
@@ -76,7 +78,7 @@ def _run(bench: Bench) -> Result:
     sites = (*measured.memory.at_peak_sites, *measured.memory.leak_sites)
     named = {function.source for function in measured.functions} | {site.source for site in sites}
     sources = sorted(filter(None, named))
-    files = origin.files_of(sources)
+    files = provenance.files_of(sources)
     profile = Profile(
         format=FORMAT,
         spec=spec.model_copy(update={"model": spec.model.model_copy(update=measured.resolved)}),
@@ -88,10 +90,12 @@ def _run(bench: Bench) -> Result:
         strategy=verdict.strategy,
         notes=verdict.notes + measured.notes + [_LEFT_IN_EVAL] * left_in_eval,
         functions=measured.functions,
-        lines={source: redacted(line) for source, line in origin.lines_of(sources, files).items()},
-        files=origin.proven(request.checkout, files) if request.checkout else {},
+        lines={
+            source: redacted(line) for source, line in provenance.lines_of(sources, files).items()
+        },
+        files=provenance.proven(request.checkout, files) if request.checkout else {},
     )
-    if isinstance(device, HollowDevice):
+    if isinstance(device, EstimatedDevice):
         return Result(as_estimate(profile, measured, device), [], _failure(verdict))
     return Result(profile, measured.calls, _failure(verdict))
 

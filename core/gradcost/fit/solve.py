@@ -16,7 +16,7 @@ from gradcost.spec.fit import Question
 _UNMEASURED = "The best is predicted, and has not run."
 # So many more may run where those before them turn out not to fit.
 _SPARE_RUNS = 3
-# A machine's speed drifts by this much between two runs, so rivals this close run once more.
+# A machine's speed drifts by this much between two runs, so candidates this close run once more.
 _CLOSE = 1.25
 
 

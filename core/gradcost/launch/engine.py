@@ -28,16 +28,16 @@ class EngineProcess:
         self.ended = False
         self._unread = b""
         (self.folder / wire.REQUEST_FILE).write_text(request.model_dump_json(), encoding="utf-8")
-        lifeline, self._lifeline = os.pipe()
+        parent_pipe, self._parent_pipe = os.pipe()
         (log, their_log), (events, their_events) = os.pipe(), os.pipe()
         self._selector = selectors.DefaultSelector()
         self._selector.register(log, selectors.EVENT_READ, output)
         self._selector.register(events, selectors.EVENT_READ, self._read_events)
-        os.write(self._lifeline, os.fsencode(self.folder))
+        os.write(self._parent_pipe, os.fsencode(self.folder))
         try:
-            server.fork([lifeline, their_log, their_events])
+            server.fork([parent_pipe, their_log, their_events])
         finally:
-            for descriptor in (lifeline, their_log, their_events):
+            for descriptor in (parent_pipe, their_log, their_events):
                 os.close(descriptor)
 
     def poll(self, seconds: float) -> bool:
@@ -55,9 +55,9 @@ class EngineProcess:
         return self
 
     def __exit__(self, *_: object) -> None:
-        os.close(self._lifeline)
+        os.close(self._parent_pipe)
         if self.pid is not None and self.exit_status is None:
-            # The warden does this too, unless it was killed itself.
+            # The monitor does this too, unless it was killed itself.
             with suppress(OSError):
                 os.killpg(self.pid, signal.SIGKILL)
         # The device is free for the next job only once this process is gone.

@@ -21,7 +21,7 @@ _PAUSE_SECONDS = 2.0
 _IDLE_BYTES = 512 * 2**20
 
 
-class Neighbours:
+class GpuSharing:
     def __init__(self, may_use_gpu: bool) -> None:
         self._program = shutil.which("nvidia-smi") if may_use_gpu else None
         # By GPU: the most that others were seen to hold, which is 0 where it is not told.

@@ -13,14 +13,14 @@ from gradcost import wire
 from gradcost.errors import JobFailedError
 from gradcost.launch import memory
 from gradcost.launch.engine import EngineProcess
-from gradcost.launch.gpu_sharing import Neighbours
+from gradcost.launch.gpu_sharing import GpuSharing
 from gradcost.launch.hub import fetch_config
 from gradcost.launch.server import ForkServer
 from gradcost.profile import Profile
 from gradcost.schema.checkout import Checkout
 from gradcost.schema.job import Failure
 from gradcost.spec import HfModel, Spec
-from gradcost.system.exit_status import ending_of
+from gradcost.system.exit_status import describe_exit
 from gradcost.units import format_bytes
 
 _TICK_SECONDS = 0.2
@@ -64,12 +64,12 @@ def supervise(server: ForkServer, launch: Launch) -> Outcome:
         host_limit_bytes=min(limits),
     )
     with (
-        Neighbours(may_use_gpu=spec.device != "cpu" and not server.hides_gpus) as neighbours,
+        GpuSharing(may_use_gpu=spec.device != "cpu" and not server.hides_gpus) as sharing,
         EngineProcess(server, request, launch.output) as engine,
     ):
-        neighbours.watch(lambda: engine.pid)
+        sharing.watch(lambda: engine.pid)
         _watch(engine, launch, min(limits))
-        return _outcome(engine, neighbours)
+        return _outcome(engine, sharing)
 
 
 def _hub_config(launch: Launch) -> dict[str, Any] | None:
@@ -140,19 +140,19 @@ def _check_memory(grown_bytes: int, limit_bytes: int) -> None:
         )
 
 
-def _outcome(engine: EngineProcess, neighbours: Neighbours) -> Outcome:
+def _outcome(engine: EngineProcess, sharing: GpuSharing) -> Outcome:
     folder, status = engine.folder, engine.exit_status
     if status == 0 and (folder / wire.FAILURE_FILE).exists():
         raise Failure.model_validate_json((folder / wire.FAILURE_FILE).read_bytes()).as_error()
     if status == 0 and (folder / wire.PROFILE_FILE).exists():
         profile = Profile.model_validate_json((folder / wire.PROFILE_FILE).read_bytes())
         if (gpus := folder / wire.GPUS_FILE).exists():
-            notes = [*profile.notes, *neighbours.notes(gpus.read_text().split())]
+            notes = [*profile.notes, *sharing.notes(gpus.read_text().split())]
             profile = profile.model_copy(update={"notes": notes})
         verdict = folder / wire.VERDICT_FILE
         failed = Failure.model_validate_json(verdict.read_bytes()) if verdict.exists() else None
         return Outcome(profile, (folder / wire.TRACE_FILE).read_bytes(), failed)
     doing = engine.progress or "starting"
     raise JobFailedError(
-        f"The engine process {ending_of(status)} while {doing}. See its log.", "crash"
+        f"The engine process {describe_exit(status)} while {doing}. See its log.", "crash"
     )

@@ -81,16 +81,16 @@ def sweep_text(sweep: Sweep) -> str:
     header = ("Strategy", "batch", "status", "peak", "step", "samples/s", "", "job")
     rows = [
         (
-            rival.strategy,
-            str(rival.batch_size or "-"),
-            rival.error_kind or rival.status,
-            bytes_cell(rival.peak_bytes, rival.estimated),
-            seconds_cell(rival.step_seconds, rival.simulated),
-            "~" * rival.simulated + f"{speed:,.1f}" if (speed := rival.samples_per_second) else "-",
-            "*" * rival.on_frontier,
-            rival.job_id,
+            item.strategy,
+            str(item.batch_size or "-"),
+            item.error_kind or item.status,
+            bytes_cell(item.peak_bytes, item.estimated),
+            seconds_cell(item.step_seconds, item.simulated),
+            "~" * item.simulated + f"{speed:,.1f}" if (speed := item.samples_per_second) else "-",
+            "*" * item.on_frontier,
+            item.job_id,
         )
-        for rival in sweep.items
+        for item in sweep.items
     ]
     legend = f"* No other job has both a lower peak and less time for a {sweep.per}."
     return "\n".join([table(header, "<><>>><<", rows), "", legend, *sweep.notes])

@@ -110,7 +110,7 @@ class Names(Value):
     models: list[str]
 
 
-class Rival(Value):
+class FrontierItem(Value):
     """One of several jobs that are compared by peak and time."""
 
     job_id: str
@@ -137,7 +137,7 @@ class Rival(Value):
 class Frontier(Value):
     # What time was compared by.
     per: Literal["step", "sample"]
-    items: list[Rival]
+    items: list[FrontierItem]
     notes: list[str]
 
 

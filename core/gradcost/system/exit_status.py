@@ -3,7 +3,7 @@
 import signal
 
 
-def ending_of(status: int | None) -> str:
+def describe_exit(status: int | None) -> str:
     """`status` is negative for a signal."""
     if status is None:
         return "vanished"

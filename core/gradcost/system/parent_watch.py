@@ -14,6 +14,6 @@ def when_closed(descriptor: int, action: Callable[[], object]) -> threading.Thre
             pass
         action()
 
-    thread = threading.Thread(target=watch, name="lifeline", daemon=True)
+    thread = threading.Thread(target=watch, name="parent watch", daemon=True)
     thread.start()
     return thread

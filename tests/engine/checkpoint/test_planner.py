@@ -33,9 +33,9 @@ def chain(n, residual=False):
 
 
 def graph_of(trainee):
-    rehearsal = trainee.rehearsal()
-    with rehearsal.undone():
-        return by_ops.OpPlanner(rehearsal).graph
+    dry_run = trainee.dry_run()
+    with dry_run.undone():
+        return by_ops.OpPlanner(dry_run).graph
 
 
 @cache

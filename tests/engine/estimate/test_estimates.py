@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from gradcost import Profile, compare
-from gradcost.engine.estimate import kernel_model as oracle
-from gradcost.engine.estimate.session import hollowed
+from gradcost.engine.estimate import kernel_model
+from gradcost.engine.estimate.session import kernels_skipped
 from gradcost.engine.ops.flops import flops_of
 from gradcost.errors import EstimateError
 from gradcost.report.delta_text import delta_text
@@ -107,8 +107,10 @@ def test_a_sum_of_products_has_the_flops_of_each():
 
 
 def test_a_range_that_is_too_large_to_try_is_not_computed(monkeypatch, recwarn):
-    monkeypatch.setattr(oracle, "_tried", lambda call: pytest.fail(f"{call.family} really ran"))
-    with hollowed("cpu", __file__):
+    monkeypatch.setattr(
+        kernel_model, "_tried", lambda call: pytest.fail(f"{call.family} really ran")
+    )
+    with kernels_skipped("cpu", __file__):
         assert torch.arange(2**26).shape == torch.linspace(0, 1, 2**26).shape == (2**26,)
     assert not [warning for warning in recwarn if "resized" in str(warning.message)]
 
@@ -117,12 +119,12 @@ def test_a_large_convolutions_workspace_is_extrapolated_and_a_large_lstm_is_refu
     conv = {"type": "Conv2d", "in_channels": 16, "out_channels": 16, "kernel_size": 3}
     model, fields = layers(conv, conv, shape=[16, 64, 64]), {"batch_size": 32, "loss": "mse"}
     measured = profile_of(model, **fields).memory.peak_bytes
-    monkeypatch.setattr(oracle, "TRIAL_BYTES", 3 * 10**6)
+    monkeypatch.setattr(kernel_model, "TRIAL_BYTES", 3 * 10**6)
     estimated = profile_of(model, estimate=True, **fields)
     assert (estimated.memory.peak_bytes, estimated.notes) == (pytest.approx(measured, rel=0.01), [])
     with pytest.raises(EstimateError, match="workspace"):
         profile_of(LSTM, estimate=True, loss="mse", batch_size=64)
-    monkeypatch.setattr(oracle, "TRIAL_BYTES", 0)
+    monkeypatch.setattr(kernel_model, "TRIAL_BYTES", 0)
     assert "a guess" in " ".join(profile_of(model, estimate=True, **fields).notes)
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import Tensor, nn
 
 import gradcost
-from gradcost.engine.ops import estimating as hollow
+from gradcost.engine.ops import estimating
 from gradcost.engine.techniques.pipeline.graph.balance import cuts_by_size
 from gradcost.engine.techniques.pipeline.graph.program import Op, Program
 from gradcost.engine.techniques.pipeline.graph.survey import OpCost
@@ -53,7 +53,7 @@ class Spending(nn.Linear):
 def test_time_gives_each_stage_the_same_seconds_forward_and_back(
     monkeypatch, forward_seconds, backward_seconds, layers_of_stages
 ):
-    monkeypatch.setattr(hollow, "clock", lambda: CLOCK.seconds)
+    monkeypatch.setattr(estimating, "clock", lambda: CLOCK.seconds)
     model = nn.Sequential(*map(Spending, forward_seconds, backward_seconds))
     stages = gradcost.split(model, torch.randn(2, 4), len(layers_of_stages))
     assert [len(list(stage.parameters())) for stage in stages] == layers_of_stages

@@ -83,14 +83,14 @@ def test_no_skips_can_deadlock_even_if_every_transfer_blocks(
 
 
 @pytest.mark.parametrize(
-    ("rehearsed", "work"), [(2.0, 3.0), (2.1, 3.15), (4.0, 3.3), (1.0, 3 / 1.1)]
+    ("dry_seconds", "work"), [(2.0, 3.0), (2.1, 3.15), (4.0, 3.3), (1.0, 3 / 1.1)]
 )
-def test_a_prediction_takes_the_real_pace_and_not_a_rehearsals_luck(rehearsed, work):
-    """The real cuts took 2 s in their rehearsal, and 3 s in the job."""
+def test_a_prediction_takes_the_real_pace_and_not_a_dry_runs_luck(dry_seconds, work):
+    """The real cuts took 2 s in their dry_run, and 3 s in the job."""
     tasks = [("forward", 0, 1), ("backward", 1, 1.5), ("weights", 1.5, 3)]
     real = [
         Lap(stage=0, task=t, part=0, microbatch=0, start_seconds=a, end_seconds=b)
         for t, a, b in tasks
     ]
-    other, own = (SimpleNamespace(microbatch_seconds=seconds) for seconds in (rehearsed, 2.0))
-    assert rehearsed * pace_of(other, own, real) == pytest.approx(work)
+    other, own = (SimpleNamespace(microbatch_seconds=seconds) for seconds in (dry_seconds, 2.0))
+    assert dry_seconds * pace_of(other, own, real) == pytest.approx(work)

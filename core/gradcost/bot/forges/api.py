@@ -13,7 +13,7 @@ import httpx
 
 from gradcost.bot.forges import fields
 from gradcost.bot.forges.errors import ForgeError, ReadOnlyError
-from gradcost.bot.forges.retry import PassingError, Patience, limit_seconds, retry_after_seconds
+from gradcost.bot.forges.retry import PassingError, Retries, limit_seconds, retry_after_seconds
 
 TIMEOUT_SECONDS = 20.0
 _REDIRECTS = 5
@@ -37,8 +37,8 @@ class Access:
 
 
 class Api:
-    def __init__(self, access: Access, patience: Patience) -> None:
-        self.patience = patience
+    def __init__(self, access: Access, retries: Retries) -> None:
+        self.retries = retries
         self._access = access
         self._root = _root(access)
         if not all(value.isascii() and value.isprintable() for value in access.headers.values()):
@@ -64,7 +64,7 @@ class Api:
     def read(self, path: str) -> object:
         """None for what the token cannot see."""
         try:
-            return self.patience.retry(lambda: self.send("GET", path))
+            return self.retries.retry(lambda: self.send("GET", path))
         except ForgeError as error:
             if error.status in (403, 404):
                 return None
@@ -94,7 +94,7 @@ class Api:
         self._http.close()
 
     def _page(self, url: httpx.URL) -> httpx.Response:
-        return self.patience.retry(lambda: self._follow("GET", url, None))
+        return self.retries.retry(lambda: self._follow("GET", url, None))
 
     def _follow(self, method: str, url: httpx.URL, payload: object) -> httpx.Response:
         platform = self._access.platform

@@ -8,7 +8,7 @@ from gradcost.bot.forges import fields, marker
 from gradcost.bot.forges.api import Access, Api
 from gradcost.bot.forges.errors import ForgeError, ReadOnlyError
 from gradcost.bot.forges.publication import Outcome, Publication
-from gradcost.bot.forges.retry import Patience
+from gradcost.bot.forges.retry import Retries
 from gradcost.bot.forges.thread import Routes, Thread
 
 _PUBLISH_WAIT_SECONDS = 300.0
@@ -71,7 +71,7 @@ class Forge(ABC):
             ).run()
 
     def _api(self, wait_seconds: float) -> closing[Api]:
-        return closing(Api(self._access, Patience(wait_seconds, self._sleep)))
+        return closing(Api(self._access, Retries(wait_seconds, self._sleep)))
 
     def _harmless(self, body: str) -> str:
         return body

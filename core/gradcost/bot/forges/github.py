@@ -76,7 +76,7 @@ class GitHub(Forge):
         path = "../graphql" if self._access.url.rstrip("/").endswith("/v3") else "graphql"
         question = {"query": "query { viewer { login } }"}
         try:
-            answer = api.patience.retry(lambda: api.send("POST", path, question))
+            answer = api.retries.retry(lambda: api.send("POST", path, question))
         except ForgeError:
             return None
         login = text(answer, "data", "viewer", "login")

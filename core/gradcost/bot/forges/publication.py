@@ -29,7 +29,7 @@ class Publication:
     _edited: bool = field(default=False, init=False)
 
     def run(self) -> Outcome:
-        return self.thread.api.patience.retry(self._try)
+        return self.thread.api.retries.retry(self._try)
 
     def _try(self) -> Outcome:
         marked = self.thread.beginning_with(self.opening)

@@ -27,7 +27,7 @@ class PassingError(Exception):
         self.wait_seconds = wait_seconds
 
 
-class Patience:
+class Retries:
     def __init__(self, budget_seconds: float, sleep: Callable[[float], None]) -> None:
         self._left_seconds = budget_seconds
         self._sleep = sleep

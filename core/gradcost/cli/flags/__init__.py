@@ -5,7 +5,7 @@ import argparse
 import gradcost
 from gradcost.cli.flags.measuring import add_comparing, add_fitting, add_measuring
 from gradcost.cli.flags.querying import add_querying
-from gradcost.cli.flags.serving import add_serving, add_tokens, add_upkeep
+from gradcost.cli.flags.serving import add_maintenance, add_serving, add_tokens
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -22,5 +22,5 @@ def make_parser() -> argparse.ArgumentParser:
     add_querying(commands)
     add_serving(commands)
     add_tokens(commands)
-    add_upkeep(commands)
+    add_maintenance(commands)
     return parser

@@ -52,7 +52,7 @@ def add_tokens(commands: Any) -> None:
     _add_data(create, listing, revoke)
 
 
-def add_upkeep(commands: Any) -> None:
+def add_maintenance(commands: Any) -> None:
     migrate = add_command(
         commands, "migrate", "maintenance:migrate", "upgrade the database's schema"
     )

@@ -55,11 +55,11 @@ class Prediction:
     cost_seconds: float
 
 
-class Oracle:
+class KernelModel:
     def __init__(self, target: str, notes: set[str]) -> None:
         self._target, self._notes = target, notes
         self._known: dict[Call, Prediction] = {}
-        self._thread = ThreadPoolExecutor(1, "oracle")
+        self._thread = ThreadPoolExecutor(1, "kernel_model")
 
     def predict(self, call: Call) -> Prediction:
         if (prediction := self._known.get(call)) is None:

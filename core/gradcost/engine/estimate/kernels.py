@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from gradcost.engine.estimate.kernel_model import Oracle, Prediction, UnknownError
+from gradcost.engine.estimate.kernel_model import KernelModel, Prediction, UnknownError
 from gradcost.engine.estimate.values import Values, can_be_real, is_small
 from gradcost.engine.measure.recorder.marks import work_span
 from gradcost.engine.measure.recorder.sources import Sources
@@ -36,11 +36,11 @@ class _Traits(NamedTuple):
 
 
 class Kernels:
-    def __init__(self, state: State, oracle: Oracle, sources: Sources) -> None:
+    def __init__(self, state: State, kernel_model: KernelModel, sources: Sources) -> None:
         # The first one, because the model's code may catch it and carry on along another path.
         self.refusal: EstimateError | None = None
         self.values = Values()
-        self._state, self._oracle, self._sources = state, oracle, sources
+        self._state, self._kernel_model, self._sources = state, kernel_model, sources
 
     def handle(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         with private.as_a_kernel():
@@ -90,7 +90,9 @@ class Kernels:
             args = args[0], [part for index in args[1] for part in self._as_positions(index)]
         arguments = frozen(args, traits.any_float), frozen([*kwargs.values()], traits.any_float)
         try:
-            prediction = self._oracle.predict(Call(op, arguments[0], tuple(kwargs), arguments[1]))
+            prediction = self._kernel_model.predict(
+                Call(op, arguments[0], tuple(kwargs), arguments[1])
+            )
         except UnknownError as error:
             if is_real and all(map(is_small, tensors)):
                 return self._computed(op, args, kwargs, tensors, blanks), None

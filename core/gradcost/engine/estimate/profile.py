@@ -1,4 +1,4 @@
-"""Predict a profile: run the strategy on hollow tensors, and keep its bytes but no time."""
+"""Predict a profile: run the strategy on untouched tensors, and keep its bytes but no time."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from gradcost.engine.estimate.session import HollowDevice, hollowed
-from gradcost.engine.ops import estimating as hollow
+from gradcost.engine.estimate.session import EstimatedDevice, kernels_skipped
+from gradcost.engine.ops import estimating
 from gradcost.engine.out_of_memory import is_out_of_memory
 from gradcost.engine.training.loop import Figures, Measurement
 from gradcost.engine.training.slices import sums_loss
@@ -28,16 +28,16 @@ _CONVOLUTIONS = (
 )
 
 
-def hollow_device(spec: Spec) -> HollowDevice:
+def estimated_device(spec: Spec) -> EstimatedDevice:
     found = "cuda" if spec.device == "auto" and torch.cuda.is_available() else "cpu"
-    return HollowDevice("cuda" if spec.device == "cuda" else found, spec.backward)
+    return EstimatedDevice("cuda" if spec.device == "cuda" else found, spec.backward)
 
 
 @contextmanager
-def estimating(spec: Spec) -> Iterator[HollowDevice]:
-    device = hollow_device(spec)
+def estimate_session(spec: Spec) -> Iterator[EstimatedDevice]:
+    device = estimated_device(spec)
     try:
-        with hollowed(device.target, __file__):
+        with kernels_skipped(device.target, __file__):
             yield device
     except Exception as error:
         if not is_out_of_memory(error):
@@ -48,9 +48,9 @@ def estimating(spec: Spec) -> Iterator[HollowDevice]:
         ) from error
 
 
-def as_estimate(profile: Profile, measured: Figures, device: HollowDevice) -> Profile:
-    """Call it inside `estimating`."""
-    calls, state = measured.calls, hollow.state
+def as_estimate(profile: Profile, measured: Figures, device: EstimatedDevice) -> Profile:
+    """Call it inside `estimate_session`."""
+    calls, state = measured.calls, estimating.state
     assert state is not None
     step = measured.step if isinstance(measured, Measurement) else None
     flops: Counter[Phase] = Counter()

@@ -1,4 +1,4 @@
-"""Turn hollow tensors on for a block, and off again."""
+"""Turn estimating on for a block, and off again."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,13 +13,12 @@ from torch.library import Library, fallthrough_kernel
 
 from gradcost.engine.estimate import cuda
 from gradcost.engine.estimate.addresses import use_small_pages
-from gradcost.engine.estimate.kernel_model import Oracle
+from gradcost.engine.estimate.kernel_model import KernelModel
 from gradcost.engine.estimate.kernels import Kernels
 from gradcost.engine.measure.recorder.devices import CUDA_BLOCK_BYTES, Cpu
 from gradcost.engine.measure.recorder.private import without_torch_function
 from gradcost.engine.measure.recorder.sources import Sources
-from gradcost.engine.ops import estimating as hollow
-from gradcost.engine.ops import private
+from gradcost.engine.ops import estimating, private
 
 # These touch no data themselves: they allocate, change a shape, or call other ops.
 _PASSING = """
@@ -35,7 +34,7 @@ _COMPOSITES = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctio
 _READERS = ("tolist", "numpy")
 
 
-class HollowDevice(Cpu):
+class EstimatedDevice(Cpu):
     def __init__(self, target: str, has_backward: bool) -> None:
         self.target = target
         if target == "cuda":
@@ -47,13 +46,13 @@ class HollowDevice(Cpu):
 
 
 @contextmanager
-def hollowed(target: str, boundary: str) -> Iterator[None]:
+def kernels_skipped(target: str, boundary: str) -> Iterator[None]:
     """Frames from the file `boundary` outwards are not the model's."""
     use_small_pages()
     with ExitStack() as stack:
-        state = hollow.State(target)
-        oracle = stack.enter_context(closing(Oracle(target, state.notes)))
-        kernels = Kernels(state, oracle, Sources(boundary))
+        state = estimating.State(target)
+        kernel_model = stack.enter_context(closing(KernelModel(target, state.notes)))
+        kernels = Kernels(state, kernel_model, Sources(boundary))
         _register(kernels, target, stack)
         for name in _READERS:
             stack.enter_context(
@@ -63,7 +62,7 @@ def hollowed(target: str, boundary: str) -> Iterator[None]:
         stack.enter_context(
             torch.compiler.set_stance(force_backend=lambda *_: kernels.refuse(refuse))
         )
-        stack.enter_context(patch.object(hollow, "state", state))
+        stack.enter_context(patch.object(estimating, "state", state))
         stack.enter_context(private.with_handler())
         try:
             yield

@@ -23,7 +23,7 @@ def can_be_real(tensor: Tensor | Form) -> bool:
     return _elements(tensor) <= _MOST_ELEMENTS
 
 
-class _Hollow(NamedTuple):
+class _Unwritten(NamedTuple):
     address: int
     bytes: int
     reference: private.WeakStorage | None
@@ -38,7 +38,7 @@ class Values:
     """
 
     def __init__(self) -> None:
-        self._hollow: dict[int, _Hollow] = {}
+        self._unwritten: dict[int, _Unwritten] = {}
         self._sweep_at = _FEWEST_TO_SWEEP
 
     def are_real(self, tensor: Tensor) -> bool:
@@ -51,17 +51,17 @@ class Values:
         reference = known.reference if known else None
         if reference is None and reach <= _TINY_BYTES:
             reference = private.WeakStorage(tensor.untyped_storage())
-        self._hollow[private.storage_id(tensor)] = _Hollow(_address(tensor), reach, reference)
-        if len(self._hollow) > self._sweep_at:
+        self._unwritten[private.storage_id(tensor)] = _Unwritten(_address(tensor), reach, reference)
+        if len(self._unwritten) > self._sweep_at:
             ended = [
-                k for k, own in self._hollow.items() if own.reference and own.reference.expired()
+                k for k, own in self._unwritten.items() if own.reference and own.reference.expired()
             ]
             for key in ended:
-                del self._hollow[key]
-            self._sweep_at = 2 * len(self._hollow) + _FEWEST_TO_SWEEP
+                del self._unwritten[key]
+            self._sweep_at = 2 * len(self._unwritten) + _FEWEST_TO_SWEEP
 
     def made(self, tensor: Tensor) -> None:
-        self._hollow.pop(private.storage_id(tensor), None)
+        self._unwritten.pop(private.storage_id(tensor), None)
 
     def overwritten(self, tensor: Tensor) -> None:
         known = self._find(tensor)
@@ -72,8 +72,8 @@ class Values:
         ):
             self.made(tensor)
 
-    def _find(self, tensor: Tensor) -> _Hollow | None:
-        known = self._hollow.get(private.storage_id(tensor))
+    def _find(self, tensor: Tensor) -> _Unwritten | None:
+        known = self._unwritten.get(private.storage_id(tensor))
         return known if known and known.address == _address(tensor) else None
 
 

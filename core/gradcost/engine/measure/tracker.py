@@ -17,7 +17,7 @@ from gradcost.engine.measure.recorder.ledger import Block, Ledger, Origin, bytes
 from gradcost.engine.measure.recorder.live_tensors import live_storages
 from gradcost.engine.measure.recorder.owners import Owners
 from gradcost.engine.measure.recorder.recording import Recording
-from gradcost.engine.measure.recorder.registrations import Births
+from gradcost.engine.measure.recorder.registrations import Registrations
 from gradcost.engine.measure.recorder.sources import Sources
 from gradcost.engine.training.step import Step
 
@@ -40,12 +40,12 @@ class Tracker:
         self._device = device
         self._ledger = Ledger()
         self._sources = Sources(boundary=__file__)
-        births = Births(self._sources)
-        with self._recording(Owners(), hooked=True), births.watched():
+        registrations = Registrations(self._sources)
+        with self._recording(Owners(), hooked=True), registrations.watched():
             self.step = build()
             # Empty, except in an estimate for a GPU, whose libraries keep memory of their own.
             self._workspace = torch.empty(device.workspace_bytes, dtype=torch.uint8, device="cpu")
-        births.name_sources(self._ledger)
+        registrations.name_sources(self._ledger)
         self._owners = Owners(self.step.workload.model, self.step.workload.tensors())
         for module in self.step.workload.modules():
             self._owners.add(module, prefix=None)

@@ -1,11 +1,11 @@
-"""Run a step on hollow tensors: really allocated, but never touched, so that they take no memory.
+"""Run a step on tensors that are really allocated but never touched, and so take no memory.
 
 Fake tensors are another kind of tensor, on which autograd accumulates differently, the profiler
 sees no allocation, and no value can be read. Here the tensors are ordinary, and only the kernels
 are left out. So the recorder, the checkpoint planner and the pipeline run as they always do, and
 what is small, such as a mask or a step count, is even computed.
 
-This file is what the rest of the engine may ask. `session.py` turns it on.
+This file is what the rest of the engine may ask. `estimate/session.py` turns it on.
 """
 
 import time

@@ -1,4 +1,4 @@
-"""The private names of torch that hollow tensors add to the recorder's. Check each release."""
+"""The private names of torch that an estimate adds to the recorder's. Check each release."""
 
 import warnings
 from collections.abc import Callable, Iterator

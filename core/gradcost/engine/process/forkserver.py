@@ -3,7 +3,7 @@
 Its arguments are a socket's descriptor and, optionally, `--preload`. Nothing here may run an op or
 touch CUDA: a child that is forked after OpenMP has run hangs, and CUDA does not survive a fork.
 
-Between the server and each engine stands a warden. It reports the engine's exit status, and it
+Between the server and each engine stands a monitor. It reports the engine's exit status, and it
 kills the engine's process group when the supervisor's pipe closes. The engine could not do that
 for itself while it is stuck in native code.
 """
@@ -36,7 +36,7 @@ def serve(connection: socket.socket, preload: bool) -> None:
         _preload()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while descriptors := socket.recv_fds(connection, 1, 3)[1]:
-        _fork(lambda: _warden(connection, *descriptors))
+        _fork(lambda: _monitor(connection, *descriptors))
         for descriptor in descriptors:
             os.close(descriptor)
 
@@ -71,16 +71,16 @@ def _fork(child: Callable[[], None]) -> int:
         os._exit(status)
 
 
-def _warden(connection: socket.socket, lifeline: int, log: int, events: int) -> None:
+def _monitor(connection: socket.socket, parent_pipe: int, log: int, events: int) -> None:
     connection.close()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.setsid()
     os.set_inheritable(events, False)
-    path = os.read(lifeline, 4096)
+    path = os.read(parent_pipe, 4096)
     if not path:
         return
     folder = Path(os.fsdecode(path))
-    engine = _fork(lambda: _engine(folder, lifeline, log, events))
+    engine = _fork(lambda: _engine(folder, parent_pipe, log, events))
     os.close(log)
     # Both sides set the group, so that it exists before either goes on.
     with suppress(OSError):
@@ -93,7 +93,7 @@ def _warden(connection: socket.socket, lifeline: int, log: int, events: int) -> 
                 os.killpg(engine, signal.SIGKILL)
 
     _tell(events, wire.STARTED, engine)
-    watcher = when_closed(lifeline, kill)
+    watcher = when_closed(parent_pipe, kill)
     status = os.waitstatus_to_exitcode(os.waitpid(engine, 0)[1])
     kill()
     ended = True
@@ -102,9 +102,9 @@ def _warden(connection: socket.socket, lifeline: int, log: int, events: int) -> 
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _engine(folder: Path, lifeline: int, log: int, events: int) -> None:
+def _engine(folder: Path, parent_pipe: int, log: int, events: int) -> None:
     os.setpgid(0, 0)
-    os.close(lifeline)
+    os.close(parent_pipe)
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.close(log)

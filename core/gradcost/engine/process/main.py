@@ -9,14 +9,14 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from gradcost import wire
-from gradcost.engine import provenance as origin
+from gradcost.engine import provenance
 from gradcost.engine.estimate.addresses import widen_heap
 from gradcost.engine.failures import failure_of
 from gradcost.engine.measure.environment import device_of, gpu_uuids
 from gradcost.engine.models import import_libraries
 from gradcost.engine.out_of_memory import cap_memory, process_limit, start_threads
 from gradcost.engine.run import run
-from gradcost.engine.techniques.pipeline.job.job import hire
+from gradcost.engine.techniques.pipeline.job.job import spawn_ranks
 from gradcost.engine.training.loop import Progress
 from gradcost.report.trace import trace_document
 
@@ -37,13 +37,13 @@ def main(folder: Path, progress: Progress) -> None:
 def _run(request: wire.Request, folder: Path, progress: Progress) -> None:
     spec = request.spec
     if request.checkout is not None:
-        origin.enter(request.checkout)
+        provenance.enter(request.checkout)
     import_libraries(spec)
     if spec.model.kind != "python" and (hub := sys.modules.get("huggingface_hub.constants")):
         # Whatever a config says, a library model downloads nothing.
         vars(hub)["HF_HUB_OFFLINE"] = True
     is_split = spec.strategy.kind == "pipeline"
-    with hire(spec, folder, is_untouched=True) if is_split else nullcontext() as crew:
+    with spawn_ranks(spec, folder, is_untouched=True) if is_split else nullcontext() as ranks:
         start_threads(spec.threads)
         # An estimate's tensors count against such a cap, although they take no memory.
         device = None if spec.estimate else device_of(spec).torch
@@ -51,7 +51,7 @@ def _run(request: wire.Request, folder: Path, progress: Progress) -> None:
             widen_heap()
         else:
             cap_memory(device, process_limit(device, request))
-        result = run(request, progress, crew)
+        result = run(request, progress, ranks)
     progress("writing the profile")
     trace = json.dumps(trace_document(result.profile, result.calls), allow_nan=False)
     (folder / wire.TRACE_FILE).write_bytes(gzip.compress(trace.encode(), compresslevel=3))

@@ -11,7 +11,7 @@ def is_zoo(name: str) -> bool:
     return f"{name}.".startswith(f"{ZOO}.")
 
 
-def is_ruler(name: str) -> bool:
+def is_engine(name: str) -> bool:
     """The zoo is model code. The rest of gradcost measures, and is the same for both sides."""
     return name.partition(".")[0] in ("gradcost", "__main__", "__mp_main__") and not is_zoo(name)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from gradcost.engine.provenance.loaded import from_import_root, loaded_files
-from gradcost.engine.provenance.places import counterpart, is_ruler, within
+from gradcost.engine.provenance.places import counterpart, is_engine, within
 from gradcost.errors import SourceError
 from gradcost.schema.checkout import Checkout
 from gradcost.system.printable import printable
@@ -34,9 +34,11 @@ def proven(checkout: Checkout, files: dict[str, Path]) -> dict[str, str]:
     """
     loaded = loaded_files()
     for name, file in loaded.items():
-        if not is_ruler(name) and name.partition(".")[0] not in sys.stdlib_module_names:
+        if not is_engine(name) and name.partition(".")[0] not in sys.stdlib_module_names:
             _check_module(checkout, name, file)
-    for file in set(map(_source_of, list(_opened))) - {f for n, f in loaded.items() if is_ruler(n)}:
+    for file in set(map(_source_of, list(_opened))) - {
+        f for n, f in loaded.items() if is_engine(n)
+    }:
         own = counterpart(checkout, file)
         if own and own.is_file() and file.is_file() and not filecmp.cmp(own, file, shallow=False):
             raise SourceError(

@@ -14,7 +14,7 @@ from types import ModuleType
 
 from gradcost.engine.models import ZOO
 from gradcost.engine.models.factory import add_root
-from gradcost.engine.provenance.places import counterpart, is_ruler, is_zoo
+from gradcost.engine.provenance.places import counterpart, is_engine, is_zoo
 from gradcost.engine.provenance.proof import watch_files
 from gradcost.schema.checkout import Checkout
 
@@ -53,7 +53,7 @@ class _Redirect:
         checkout = self._checkout
         if name == ZOO and (folder := checkout.import_root_of(_ZOO_FILE)):
             return spec_from_file_location(name, checkout.root / folder / _ZOO_FILE)
-        if checkout.other is None or is_ruler(name):
+        if checkout.other is None or is_engine(name):
             return None
         finders = (f for f in sys.meta_path if f is not self and hasattr(f, "find_spec"))
         found = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)

@@ -12,7 +12,7 @@ from gradcost.engine.measure.recorder.calls import Call
 from gradcost.engine.measure.recorder.devices import Device
 from gradcost.engine.measure.recorder.ledger import largest_sites
 from gradcost.engine.measure.tracker import TrackedStep, Tracker
-from gradcost.engine.ops import estimating as hollow
+from gradcost.engine.ops import estimating
 from gradcost.engine.training.step import Step
 from gradcost.profile import Function, Memory, Time
 
@@ -65,10 +65,10 @@ def measure(
                 tracker.run()
             recorded = _record_until_steady(tracker, progress)
             bare = recorded
-            if not hollow.is_on():
+            if not estimating.is_on():
                 progress("confirming the peak without hooks")
                 bare = tracker.run(hooked=False)
-        if hollow.is_on():
+        if estimating.is_on():
             samples = [sum(call.self_cost_seconds for call in recorded.analysis.calls)]
         else:
             steps = range(timed_steps)
@@ -89,7 +89,7 @@ def measure(
             *tracker.step.notes(),
             *recorded.analysis.notes,
             *_disagreements(recorded, bare),
-            *hollow.notes(),
+            *estimating.notes(),
         ],
     )
 

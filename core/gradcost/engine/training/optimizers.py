@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradcost.engine.ops import estimating as hollow
+from gradcost.engine.ops import estimating
 from gradcost.errors import SpecError
 from gradcost.spec import Optimizer
 
@@ -21,7 +21,7 @@ def implementation_of(section: Optimizer, device: torch.device) -> str | None:
     """The spec's choice, or torch's default for the device. They differ in their temporaries."""
     if section.kind == "none":
         return None
-    return section.implementation or ("foreach" if hollow.kind_of(device) == "cuda" else "loop")
+    return section.implementation or ("foreach" if estimating.kind_of(device) == "cuda" else "loop")
 
 
 def make_optimizer(

@@ -51,6 +51,6 @@ class _SameDraws(EagerMode):
 
 
 @contextmanager
-def without_chance(model: torch.nn.Module, device: torch.device) -> Iterator[None]:
+def deterministic(model: torch.nn.Module, device: torch.device) -> Iterator[None]:
     with torch.compiler.set_stance("force_eager"), NoDropout(), _SameDraws(model, device):
         yield

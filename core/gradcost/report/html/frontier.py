@@ -5,32 +5,32 @@ from typing import Any
 
 from gradcost.delta.frontier import seconds_of
 from gradcost.report.html.figure import Chart, byte_unit, label, time_unit
-from gradcost.schema.answers import Frontier, Rival
+from gradcost.schema.answers import Frontier, FrontierItem
 from gradcost.units import format_bytes, format_seconds
 
 _MOST_LABELLED = 12
-_TRAITS: list[Callable[[Rival], str]] = [
-    lambda rival: rival.model,
-    lambda rival: rival.strategy,
-    lambda rival: f"batch {rival.batch_size or '?'}",
-    lambda rival: rival.precision,
-    lambda rival: rival.optimizer.replace("none", "no optimizer"),
+_TRAITS: list[Callable[[FrontierItem], str]] = [
+    lambda item: item.model,
+    lambda item: item.strategy,
+    lambda item: f"batch {item.batch_size or '?'}",
+    lambda item: item.precision,
+    lambda item: item.optimizer.replace("none", "no optimizer"),
 ]
 
 
-def rival_titles(rivals: Sequence[Rival]) -> dict[str, str]:
+def item_titles(items: Sequence[FrontierItem]) -> dict[str, str]:
     """By job: only what sets it apart from the others."""
-    traits = [trait for trait in _TRAITS if len(set(map(trait, rivals))) > 1]
-    return {r.job_id: ", ".join(trait(r) for trait in traits) or r.name for r in rivals}
+    traits = [trait for trait in _TRAITS if len(set(map(trait, items))) > 1]
+    return {r.job_id: ", ".join(trait(r) for trait in traits) or r.name for r in items}
 
 
 def frontier_chart(frontier: Frontier) -> Chart | None:
-    titles = rival_titles(frontier.items)
+    titles = item_titles(frontier.items)
     costs = [
-        (rival, rival.peak_bytes, seconds)
-        for rival in frontier.items
-        if rival.status == "succeeded" and rival.peak_bytes is not None
-        if (seconds := seconds_of(rival, frontier.per)) is not None
+        (item, item.peak_bytes, seconds)
+        for item in frontier.items
+        if item.status == "succeeded" and item.peak_bytes is not None
+        if (seconds := seconds_of(item, frontier.per)) is not None
     ]
     if not costs:
         return None
@@ -48,8 +48,8 @@ def frontier_chart(frontier: Frontier) -> Chart | None:
             "name": name,
             "x": [time.of(seconds) for _, _, seconds in own],
             "y": [size.of(peak_bytes) for _, peak_bytes, _ in own],
-            "text": [label(titles[rival.job_id], 40) for rival, _, _ in own],
-            "customdata": [rival.job_id for rival, _, _ in own],
+            "text": [label(titles[item.job_id], 40) for item, _, _ in own],
+            "customdata": [item.job_id for item, _, _ in own],
             "hovertext": [_hover(titles[cost[0].job_id], *cost, frontier.per) for cost in own],
             "hoverinfo": "text",
             "mode": "markers" + "+lines" * is_best + "+text" * is_labelled,
@@ -77,6 +77,6 @@ def _side(is_best: bool, share_of_width: float) -> str:
     return "bottom left" if is_best else "top left" if share_of_width > 0.85 else "top center"
 
 
-def _hover(title: str, rival: Rival, peak_bytes: int, seconds: float, per: str) -> str:
-    time = f"{format_seconds(seconds)} a {per}" + ", simulated" * rival.simulated
-    return f"<b>{label(title)}</b><br>{label(rival.name)}<br>{format_bytes(peak_bytes)}, {time}"
+def _hover(title: str, item: FrontierItem, peak_bytes: int, seconds: float, per: str) -> str:
+    time = f"{format_seconds(seconds)} a {per}" + ", simulated" * item.simulated
+    return f"<b>{label(title)}</b><br>{label(item.name)}<br>{format_bytes(peak_bytes)}, {time}"

@@ -13,7 +13,7 @@ _MOST_TICKS = 8
 _MOST_IN_LEGEND = 8
 
 
-def course_charts(
+def history_charts(
     points: Sequence[Point], by_date: bool, sums: Mapping[str, Mapping[str, Any]] | None
 ) -> dict[str, Chart]:
     """By title. `points` are oldest first, and `sums` has the followed functions of each job."""

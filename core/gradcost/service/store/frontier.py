@@ -5,7 +5,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from gradcost.schema.answers import Rival
+from gradcost.schema.answers import FrontierItem
 from gradcost.schema.job import Worker
 from gradcost.service.store import jobs as single
 from gradcost.service.store import workers
@@ -20,26 +20,26 @@ _RIVALS = sa.select(jobs, history.c.environment).outerjoin(
 )
 
 
-def of_jobs(database: Database, job_ids: Sequence[str]) -> list[Rival]:
+def of_jobs(database: Database, job_ids: Sequence[str]) -> list[FrontierItem]:
     """In the order given, each once."""
     found = where(database, jobs.c.id.in_(list(filter(single.could_be_id, job_ids))))
-    by_id = {rival.job_id: rival for rival in found}
+    by_id = {item.job_id: item for item in found}
     for job_id in job_ids:
         if job_id not in by_id:
             raise single.no_such(job_id)
     return [by_id[job_id] for job_id in dict.fromkeys(job_ids)]
 
 
-def where(database: Database, condition: sa.ColumnElement[bool]) -> list[Rival]:
+def where(database: Database, condition: sa.ColumnElement[bool]) -> list[FrontierItem]:
     with database.statement() as connection:
         rows = connection.execute(_RIVALS.where(condition).order_by(jobs.c.number)).all()
     alive = workers.alive(database) if any(row.status == "queued" for row in rows) else []
-    return [_rival(row, alive) for row in rows]
+    return [_item(row, alive) for row in rows]
 
 
-def _rival(row: sa.Row[Any], alive: list[Worker]) -> Rival:
+def _item(row: sa.Row[Any], alive: list[Worker]) -> FrontierItem:
     samples, seconds = row.spec["batch_size"], row.step_seconds
-    return Rival(
+    return FrontierItem(
         job_id=row.id,
         name=row.name,
         status=row.status,

@@ -63,7 +63,7 @@ _POINTS = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Course:
+class Query:
     """Which points of a name to follow, and how far a peak has to move to count."""
 
     repository: str | None = None
@@ -98,10 +98,10 @@ def row_of(job: sa.Row[Any], document: dict[str, Any]) -> dict[str, Any]:
 
 
 def page(
-    database: Database, name: str, course: Course, limit: int, cursor: str | None = None
+    database: Database, name: str, asked: Query, limit: int, cursor: str | None = None
 ) -> History:
     """Newest first."""
-    given = {"name": name, "repository": course.repository, "branch": course.branch}
+    given = {"name": name, "repository": asked.repository, "branch": asked.branch}
     query = _POINTS.where(*(history.c[k] == v for k, v in given.items() if v is not None))
     if cursor:
         number, at = place_of(cursor, datetime, needs_value=True)
@@ -114,7 +114,7 @@ def page(
     for row in rows[:limit]:
         row["environment"], environment = environment_of(row["environment"])
         environments[row["environment"]] = environment
-        row["trend"] = _trend(row, course.percent, course.floor_bytes)
+        row["trend"] = _trend(row, asked.percent, asked.floor_bytes)
     last = rows[limit - 1] if rows[limit:] else None
     following = cursor_at(last["number"], last["at"]) if last else None
     return History.model_validate(

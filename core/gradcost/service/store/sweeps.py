@@ -8,7 +8,7 @@ from gradcost.delta.frontier import frontier_of
 from gradcost.errors import NotFoundError
 from gradcost.schema.answers import Sweep
 from gradcost.schema.job import UNFINISHED
-from gradcost.service.store import frontier as rivals
+from gradcost.service.store import frontier as stored_frontier
 from gradcost.service.store.database import Database
 from gradcost.service.store.jobs import could_be_id, ending
 from gradcost.service.store.tables import jobs, sweeps
@@ -21,8 +21,8 @@ def get(database: Database, sweep_id: str, per: Literal["step", "sample"] | None
         row = connection.execute(query).mappings().first() if could_be_id(sweep_id) else None
     if row is None:
         raise NotFoundError(f"There is no sweep {brief(sweep_id)}. A job has its own as sweep_id.")
-    found = rivals.where(database, jobs.c.sweep_id == sweep_id)
-    finished = all(rival.status not in UNFINISHED for rival in found)
+    found = stored_frontier.where(database, jobs.c.sweep_id == sweep_id)
+    finished = all(item.status not in UNFINISHED for item in found)
     return Sweep(**row, **dict(frontier_of(found, per)), finished=finished)
 
 

@@ -22,7 +22,7 @@ from gradcost.engine.measure.recorder.sources import Sources
 from gradcost.engine.measure.recorder.storages import storages_of
 
 
-class Births:
+class Registrations:
     def __init__(self, sources: Sources) -> None:
         self._sources = sources
         self._lines: dict[tuple[int, str], tuple[ref[nn.Module], str | None]] = {}

@@ -8,7 +8,7 @@ from torch import nn
 
 from gradcost.engine.out_of_memory import unless_out_of_memory
 from gradcost.engine.techniques.checkpoint.blocks import blocks_of, can_repeat, checkpointed
-from gradcost.engine.techniques.checkpoint.dry_run import Rehearsal
+from gradcost.engine.techniques.checkpoint.dry_run import DryRun
 from gradcost.engine.techniques.checkpoint.plan import CheckpointPlan, Follower, Instructions
 from gradcost.engine.techniques.checkpoint.planner.policies import modules_named
 from gradcost.errors import CheckpointError
@@ -26,32 +26,32 @@ _ALL_UNFIT = (
 
 
 class BlockPlanner:
-    def __init__(self, rehearsal: Rehearsal, reason: str) -> None:
-        self._rehearsal = rehearsal
+    def __init__(self, dry_run: DryRun, reason: str) -> None:
+        self._dry_run = dry_run
         self._reason = reason
         self._measured = cache(self._measure)
-        blocks = blocks_of(rehearsal.model)
+        blocks = blocks_of(dry_run.model)
 
         @contextmanager
         def watching() -> Iterator[None]:
-            with rehearsal.state.watching(), checkpointed(blocks):
+            with dry_run.state.watching(), checkpointed(blocks):
                 yield
 
         # Some ops refuse to run under any mode. A fault of the model's own comes up again.
         with suppress(Exception):
-            rehearsal.forward(watching)
+            dry_run.forward(watching)
 
     def by_policy(self, policy: str, keep: Sequence[str]) -> CheckpointPlan:
-        blocks = blocks_of(self._rehearsal.model)
+        blocks = blocks_of(self._dry_run.model)
         if policy == "collection":
-            modules = {path: module for module, path in self._rehearsal.paths.items()}
+            modules = {path: module for module, path in self._dry_run.paths.items()}
             named = modules_named(keep, list(modules)).values()
             blocks = [modules[path] for paths in named for path in paths]
         return self._measured(self._usable(blocks))
 
     def within(self, budget_bytes: int) -> CheckpointPlan:
         """As few blocks as will do, from the first on. Or else all of them."""
-        paths = self._usable(blocks_of(self._rehearsal.model))
+        paths = self._usable(blocks_of(self._dry_run.model))
         low, high = 0, len(paths)
         while high - low > 1 and self._peak_bytes(paths[:high]) <= budget_bytes:
             middle = (low + high) // 2
@@ -66,19 +66,19 @@ class BlockPlanner:
     def _usable(self, blocks: list[nn.Module]) -> tuple[str, ...]:
         """In order of running, without those that change their arguments or their weights."""
         fit: dict[nn.Module, bool] = {}
-        self._rehearsal.forward(partial(checkpointed, list(filter(can_repeat, blocks)), fit))
+        self._dry_run.forward(partial(checkpointed, list(filter(can_repeat, blocks)), fit))
         if not any(fit.values()):
             way_out = _ALL_UNFIT if fit else _NO_BLOCKS
             raise CheckpointError(
                 f"The step cannot be planned op by op, because {self._reason}. {way_out}"
             )
-        return tuple(self._rehearsal.paths[block] for block, is_fit in fit.items() if is_fit)
+        return tuple(self._dry_run.paths[block] for block, is_fit in fit.items() if is_fit)
 
     def _peak_bytes(self, paths: tuple[str, ...]) -> int:
         return self._measured(paths).summary.measured_peak_bytes
 
     def _measure(self, paths: tuple[str, ...], known_bytes: int | None = None) -> CheckpointPlan:
-        instructions, model = Instructions(blocks=list(paths)), self._rehearsal.model
+        instructions, model = Instructions(blocks=list(paths)), self._dry_run.model
         unknown = dict.fromkeys(("kept_bytes", "dropped_bytes", "recomputed_ops"))
         summary = CheckpointSummary(
             method="blocks",
@@ -87,7 +87,7 @@ class BlockPlanner:
             plain_peak_bytes=None,
             predicted_peak_bytes=None,
             measured_peak_bytes=known_bytes
-            or self._rehearsal.peak_bytes(Follower(instructions, model)),
+            or self._dry_run.peak_bytes(Follower(instructions, model)),
             forward_ops=None,
             recomputed_ops=None,
             extra_forwards=None,

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from gradcost.engine.out_of_memory import unless_out_of_memory
-from gradcost.engine.techniques.checkpoint.dry_run import Rehearsal
+from gradcost.engine.techniques.checkpoint.dry_run import DryRun
 from gradcost.engine.techniques.checkpoint.obstacles import FOREIGN, refuse_if_changed_by_a_tape
 from gradcost.engine.techniques.checkpoint.plan import CheckpointPlan, Follower, Instructions
 from gradcost.engine.techniques.checkpoint.planner import policies
@@ -23,14 +23,14 @@ _POLICIES = {"memory": policies.memory, "tarjan": policies.tarjan, "speed": poli
 
 
 class OpPlanner:
-    def __init__(self, rehearsal: Rehearsal) -> None:
-        self._rehearsal = rehearsal
+    def __init__(self, dry_run: DryRun) -> None:
+        self._dry_run = dry_run
         # The survey comes first, because it finds what a step writes and must be put back.
-        dry = rehearsal.largest_forward()
-        refuse_if_changed_by_a_tape(rehearsal.model, rehearsal.forward)
+        dry = dry_run.largest_forward()
+        refuse_if_changed_by_a_tape(dry_run.model, dry_run.forward)
         guess_backward(dry)
         frugal = _search_on(dry)
-        survey = rehearsal.full_survey
+        survey = dry_run.full_survey
         full = unless_out_of_memory(lambda: survey(instructions_for(dry, frugal.once).choices()))
         full = full or survey(instructions_for(dry, frugal.lowest).choices())
         self.graph = merged(dry, full)
@@ -43,7 +43,7 @@ class OpPlanner:
         layout = self._search.layout
         if policy != "collection":
             return self._measured(_POLICIES[policy](layout))
-        named = policies.modules_named(keep, list(self._rehearsal.paths.values()))
+        named = policies.modules_named(keep, list(self._dry_run.paths.values()))
         for pattern, paths in named.items():
             if not any(path in self.graph.returns for path in paths):
                 raise SpecError(
@@ -70,7 +70,7 @@ class OpPlanner:
         return self._measured(self._search.plain, measured_bytes)
 
     def _measured(self, outcome: Outcome, known_bytes: int | None = None) -> CheckpointPlan:
-        graph, model = self.graph, self._rehearsal.model
+        graph, model = self.graph, self._dry_run.model
         instructions = instructions_for(graph, outcome)
         summary = CheckpointSummary(
             method="ops",
@@ -79,7 +79,7 @@ class OpPlanner:
             plain_peak_bytes=None,
             predicted_peak_bytes=outcome.peak_bytes,
             measured_peak_bytes=known_bytes
-            or self._rehearsal.peak_bytes(Follower(instructions, model)),
+            or self._dry_run.peak_bytes(Follower(instructions, model)),
             forward_ops=len(graph.nodes),
             recomputed_ops=len(outcome.runs) - len(graph.nodes),
             extra_forwards=outcome.recompute_seconds / (graph.forward_seconds or 1),

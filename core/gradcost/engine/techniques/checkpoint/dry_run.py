@@ -27,7 +27,7 @@ _PROBES = 4
 _MOST_PROBES = 10
 
 
-class Rehearsal:
+class DryRun:
     """`losses` are the slices of one step. Their gradients add up."""
 
     def __init__(self, model: nn.Module, losses: Sequence[Loss], device: torch.device) -> None:

@@ -12,7 +12,7 @@ from math import inf
 
 import torch
 
-from gradcost.engine.ops import estimating as hollow
+from gradcost.engine.ops import estimating
 from gradcost.engine.out_of_memory import free_bytes
 
 NOTE = (
@@ -29,7 +29,9 @@ _TOLERATED = 1 / 8
 class Heap:
     def __init__(self, device: torch.device) -> None:
         self.is_spared = False
-        applies = device.type == "cpu" and not hollow.is_on() and platform.libc_ver()[0] == "glibc"
+        applies = (
+            device.type == "cpu" and not estimating.is_on() and platform.libc_ver()[0] == "glibc"
+        )
         self._tolerated_bytes = _TOLERATED * free_bytes(device) if applies else inf
 
     def expect(self, dropped_bytes: int) -> None:

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from gradcost.engine.job import NO_ROOM_TO_CHECK, Bench, Verdict
 from gradcost.engine.models import Workload, build_workload
-from gradcost.engine.ops import estimating as hollow
+from gradcost.engine.ops import estimating
 from gradcost.engine.out_of_memory import room_on, unless_out_of_memory
 from gradcost.engine.techniques.checkpoint.check import check_step
-from gradcost.engine.techniques.checkpoint.dry_run import Rehearsal
+from gradcost.engine.techniques.checkpoint.dry_run import DryRun
 from gradcost.engine.techniques.checkpoint.plan import CheckpointPlan, Follower, Instructions
 from gradcost.engine.techniques.checkpoint.planning import budget_error, has_lazy_layers, plan_step
 from gradcost.engine.training.loop import Measurement
@@ -105,15 +105,15 @@ def _plan_and_check(
             step.loss(step.slices[0])
     # Each later slice starts with the gradients there, and none is larger than the second.
     losses = [partial(step.loss, piece) for piece in step.slices[:2]]
-    rehearsal = Rehearsal(model, losses, bench.device.torch)
-    plan = plan_step(rehearsal, strategy)
-    if hollow.is_on():
+    dry_run = DryRun(model, losses, bench.device.torch)
+    plan = plan_step(dry_run, strategy)
+    if estimating.is_on():
         return plan.instructions, plan.summary, NO_ROOM_TO_CHECK
     bench.progress("checking the plan against plain autograd")
-    return plan.instructions, plan.summary, _check(bench, step, plan, rehearsal)
+    return plan.instructions, plan.summary, _check(bench, step, plan, dry_run)
 
 
-def _check(bench: Bench, step: Step, plan: CheckpointPlan, rehearsal: Rehearsal) -> Check:
+def _check(bench: Bench, step: Step, plan: CheckpointPlan, dry_run: DryRun) -> Check:
     model = step.workload.model
     # The weights and buffers, and the gradients of both sides.
     fixed_bytes = 3 * sum(
@@ -125,7 +125,7 @@ def _check(bench: Bench, step: Step, plan: CheckpointPlan, rehearsal: Rehearsal)
     plain_bytes = plan.summary.plain_peak_bytes or 0
     for parts, pieces in _batches(step, bench.request.spec, plain_bytes, room_bytes):
         losses = [partial(step.loss, piece) for piece in pieces]
-        attempt = partial(check_step, step.workload, losses, lambda: plan, rehearsal.state)
+        attempt = partial(check_step, step.workload, losses, lambda: plan, dry_run.state)
         if (check := unless_out_of_memory(attempt)) is None:
             continue
         if parts == 1:

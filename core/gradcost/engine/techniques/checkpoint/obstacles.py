@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from gradcost.engine.measure.recorder.private import without_torch_function
 from gradcost.engine.models.workload import tensors_in
-from gradcost.engine.ops import estimating as hollow
+from gradcost.engine.ops import estimating
 from gradcost.engine.techniques.checkpoint.runtime import private
 from gradcost.engine.techniques.checkpoint.runtime.tape import Choices, Tape
 from gradcost.engine.techniques.checkpoint.runtime.values import bytes_of
@@ -48,7 +48,7 @@ def nodes_of(loss: Tensor) -> Iterator[Any]:
 
 def fingerprint_of(storage: torch.UntypedStorage) -> int:
     """A sum over a sample, so that a loop that reads slices of one tensor stays linear."""
-    if hollow.is_on():
+    if estimating.is_on():
         return 0
     with private.without_modes(), without_torch_function():
         content = bytes_of(storage)

@@ -14,7 +14,7 @@ from gradcost.engine.out_of_memory import is_out_of_memory, unless_out_of_memory
 from gradcost.engine.techniques.checkpoint import heap
 from gradcost.engine.techniques.checkpoint.by_blocks import BlockPlanner
 from gradcost.engine.techniques.checkpoint.by_ops import OpPlanner
-from gradcost.engine.techniques.checkpoint.dry_run import Loss, Rehearsal
+from gradcost.engine.techniques.checkpoint.dry_run import DryRun, Loss
 from gradcost.engine.techniques.checkpoint.obstacles import UnsupportedError
 from gradcost.engine.techniques.checkpoint.plan import CheckpointPlan, device_of
 from gradcost.errors import BudgetError, CheckpointError, GradcostError, SpecError
@@ -89,8 +89,8 @@ def plan_checkpoints(
             "Planning runs other passes on each rank, which DistributedDataParallel cannot follow. "
             "Plan before you wrap the model, and use the plan around the wrapper."
         )
-    rehearsal = Rehearsal(model, [compute_loss] * min(accumulate, 2), device_of(model))
-    plan = plan_step(rehearsal, strategy)
+    dry_run = DryRun(model, [compute_loss] * min(accumulate, 2), device_of(model))
+    plan = plan_step(dry_run, strategy)
     if error := budget_error(plan.summary):
         raise error
     return plan
@@ -100,28 +100,28 @@ def has_lazy_layers(model: nn.Module) -> bool:
     return any(map(is_lazy, chain(model.parameters(), model.buffers())))
 
 
-def plan_step(rehearsal: Rehearsal, strategy: Checkpoint) -> CheckpointPlan:
+def plan_step(dry_run: DryRun, strategy: Checkpoint) -> CheckpointPlan:
     """If the budget cannot be met, this gives the plan with the lowest peak."""
-    with _explained(), rehearsal.undone():
-        ops, reason = _op_planner(rehearsal)
+    with _explained(), dry_run.undone():
+        ops, reason = _op_planner(dry_run)
         # Before any plain step, because making either finds what a step writes.
-        planner = ops or BlockPlanner(rehearsal, reason)
+        planner = ops or BlockPlanner(dry_run, reason)
         plain_bytes = ops.plain_peak_bytes if ops else None
         if strategy.step_budget is None:
-            plan, budget = _by_policy(rehearsal, planner, reason, strategy), None
+            plan, budget = _by_policy(dry_run, planner, reason, strategy), None
         else:
-            ran_bytes = _plain_if_near(rehearsal, strategy.step_budget, plain_bytes)
+            ran_bytes = _plain_if_near(dry_run, strategy.step_budget, plain_bytes)
             plain_bytes = ran_bytes or plain_bytes
             budget = _budget(strategy.step_budget, plain_bytes, reason)
             if ran_bytes is None or ran_bytes > budget:
-                aim_bytes = int(budget * _AIMS[kind_of(rehearsal.state.device)])
-                plan = _within(rehearsal, planner, reason, aim_bytes)
+                aim_bytes = int(budget * _AIMS[kind_of(dry_run.state.device)])
+                plan = _within(dry_run, planner, reason, aim_bytes)
             else:
                 plan = planner.plain(ran_bytes)
     notes = {
         f"Some tensors are always kept, because {reason}.": reason and plan.summary.method == "ops",
-        _STEPS_DIFFER: rehearsal.steps_differ,
-        heap.NOTE: rehearsal.heap.is_spared,
+        _STEPS_DIFFER: dry_run.steps_differ,
+        heap.NOTE: dry_run.heap.is_spared,
     }
     plan.summary = plan.summary.model_copy(
         update={
@@ -157,12 +157,12 @@ def _explained() -> Iterator[None]:
         raise
 
 
-def _op_planner(rehearsal: Rehearsal) -> tuple[OpPlanner | None, str]:
+def _op_planner(dry_run: DryRun) -> tuple[OpPlanner | None, str]:
     """The planner if there can be one, and what stands in its way if anything does."""
-    if any(map(is_compiled, rehearsal.paths)):
+    if any(map(is_compiled, dry_run.paths)):
         return None, "the model is compiled"
     try:
-        planner = OpPlanner(rehearsal)
+        planner = OpPlanner(dry_run)
     except UnsupportedError as error:
         return None, str(error)
     except Exception as error:
@@ -175,32 +175,32 @@ def _op_planner(rehearsal: Rehearsal) -> tuple[OpPlanner | None, str]:
 
 
 def _by_policy(
-    rehearsal: Rehearsal, planner: OpPlanner | BlockPlanner, reason: str, strategy: Checkpoint
+    dry_run: DryRun, planner: OpPlanner | BlockPlanner, reason: str, strategy: Checkpoint
 ) -> CheckpointPlan:
     asked = strategy.policy or "memory", strategy.keep or ()
     plan = planner.by_policy(*asked)
     if isinstance(planner, OpPlanner) and reason and strategy.policy == "memory":
         # The plan in hand is sound, so a model that fails in blocks loses nothing.
         with suppress(Exception):
-            blocks = BlockPlanner(rehearsal, reason).by_policy(*asked)
+            blocks = BlockPlanner(dry_run, reason).by_policy(*asked)
             return blocks if _peak(blocks) < _MUCH_LOWER * _peak(plan) else plan
     return plan
 
 
 def _within(
-    rehearsal: Rehearsal, planner: OpPlanner | BlockPlanner, reason: str, budget: int
+    dry_run: DryRun, planner: OpPlanner | BlockPlanner, reason: str, budget: int
 ) -> CheckpointPlan:
     plan = planner.within(budget)
     if isinstance(planner, OpPlanner) and reason and _peak(plan) > budget:
         with suppress(Exception):
-            return min(plan, BlockPlanner(rehearsal, reason).within(budget), key=_peak)
+            return min(plan, BlockPlanner(dry_run, reason).within(budget), key=_peak)
     return plan
 
 
-def _plain_if_near(rehearsal: Rehearsal, asked: int | str, predicted: int | None) -> int | None:
+def _plain_if_near(dry_run: DryRun, asked: int | str, predicted: int | None) -> int | None:
     if predicted is not None and budget_bytes(asked, predicted) < _NEAR_PLAIN * predicted:
         return None
-    return unless_out_of_memory(lambda: rehearsal.peak_bytes(nullcontext))
+    return unless_out_of_memory(lambda: dry_run.peak_bytes(nullcontext))
 
 
 def _budget(asked: int | str, plain_bytes: int | None, reason: str) -> int:

@@ -13,7 +13,7 @@ from math import inf
 
 import torch
 
-from gradcost.engine.ops import estimating as hollow
+from gradcost.engine.ops import estimating
 from gradcost.engine.techniques.checkpoint.planner.layout import Layout
 from gradcost.engine.techniques.checkpoint.planner.simulate import KEEP, Outcome, simulate
 
@@ -43,7 +43,7 @@ class _Stage:
 
 
 class Nested:
-    @hollow.suspended()
+    @estimating.suspended()
     def __init__(self, layout: Layout, budget_bytes: int) -> None:
         self._layout = layout
         self._bounds = bounds = _bounds(layout)
@@ -59,12 +59,12 @@ class Nested:
         self._levels = torch.tensor(self.levels_bytes, device="cpu")
         self._seconds = self._fill()
 
-    @hollow.suspended()
+    @estimating.suspended()
     def seconds(self) -> list[float]:
         """By level, the time of the best plan, or infinity."""
         return self._seconds[0, -1].tolist()
 
-    @hollow.suspended()
+    @estimating.suspended()
     def plan(self, level: int) -> Outcome:
         horizons = [-1] * len(self._layout.graph.nodes)
         tasks = [(0, len(self._stages), level)]

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import torch
 
 from gradcost.engine.measure.collector import collector_paused
-from gradcost.engine.ops import estimating as hollow
+from gradcost.engine.ops import estimating
 from gradcost.engine.techniques.checkpoint.planner.graph import Happening
 from gradcost.engine.techniques.checkpoint.planner.layout import Layout
 from gradcost.engine.techniques.checkpoint.planner.simulate import KEEP, Outcome, simulate
@@ -53,7 +53,7 @@ class _Move:
     changes: list[tuple[int, int, int]]
 
 
-@hollow.suspended()
+@estimating.suspended()
 def refine(layout: Layout, plan: Outcome, budget_bytes: int, by_area: bool) -> Outcome:
     """`by_area` prices a value by how long it is held as well, which suits a plan that is tight
     at many moments and not only at the start of backward."""

@@ -14,14 +14,14 @@ from gradcost.engine.techniques.checkpoint.runtime.values import Recipe, Value, 
 from gradcost.errors import CheckpointError
 
 # Sees each value that is made again, with its recipe.
-Witness = Callable[[Recipe, Tensor], None]
+Observer = Callable[[Recipe, Tensor], None]
 
 _ORDER = attrgetter("rank", "index")
 
 
-def recompute(target: Value, witness: Witness | None) -> Tensor:
+def recompute(target: Value, observer: Observer | None) -> Tensor:
     """A tensor on the target's storage. It must be called below autograd."""
-    sweep = _Sweep(target, witness)
+    sweep = _Sweep(target, observer)
     grad_enabled = torch.is_grad_enabled()
     try:
         while sweep.recipes:
@@ -33,8 +33,8 @@ def recompute(target: Value, witness: Witness | None) -> Tensor:
 
 
 class _Sweep:
-    def __init__(self, target: Value, witness: Witness | None) -> None:
-        self._witness = witness
+    def __init__(self, target: Value, observer: Observer | None) -> None:
+        self._observer = observer
         # Both by a value's id: the uses to come, and the tensors of values that stay dropped.
         self._uses = uses = {id(target): 1}
         self._passing: dict[int, Tensor] = {}
@@ -93,8 +93,8 @@ class _Sweep:
     def _deliver(self, recipe: Recipe, value: Value | None, tensor: Tensor) -> None:
         if value is None or value.recipe is None:
             return
-        if self._witness is not None:
-            self._witness(recipe, tensor)
+        if self._observer is not None:
+            self._observer(recipe, tensor)
         if recipe.drops <= 0:
             value.tensor, value.recipe = tensor, None
         elif id(value) in self._uses:

@@ -9,7 +9,7 @@ from torch import Tensor
 from gradcost.engine.measure.recorder import scope
 from gradcost.engine.measure.recorder.private import without_torch_function
 from gradcost.engine.techniques.checkpoint.runtime import private
-from gradcost.engine.techniques.checkpoint.runtime.replay import Witness, recompute
+from gradcost.engine.techniques.checkpoint.runtime.replay import Observer, recompute
 from gradcost.engine.techniques.checkpoint.runtime.storages import Slot, Storages
 from gradcost.engine.techniques.checkpoint.runtime.values import View
 
@@ -42,7 +42,7 @@ def pack(storages: Storages, tensor: Tensor) -> Saved:
     return alias, version, slot, View(tensor)
 
 
-def unpack(saved: Saved, witness: Witness | None = None) -> Tensor:
+def unpack(saved: Saved, observer: Observer | None = None) -> Tensor:
     tensor, version, slot, view = saved
     if private.version_of(tensor) != version:
         raise RuntimeError(
@@ -55,6 +55,6 @@ def unpack(saved: Saved, witness: Witness | None = None) -> Tensor:
     base = slot.value.tensor
     if base is None:
         with scope("recompute", phase="recompute"), private.below_autograd():
-            base = recompute(slot.value, witness)
+            base = recompute(slot.value, observer)
     with without_torch_function():
         return view.on(base)

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor, nn
 
-from gradcost.engine.ops import estimating as hollow
+from gradcost.engine.ops import estimating
 from gradcost.engine.techniques.pipeline.graph.program import Program
 from gradcost.engine.techniques.pipeline.graph.survey import OpCost
 from gradcost.errors import PipelineError, SpecError
@@ -41,7 +41,7 @@ def cuts_by_size(
     return _balanced(program, loads, program.cut_points)
 
 
-@hollow.suspended()
+@estimating.suspended()
 def _balanced(
     program: Program, loads: Sequence[Sequence[float]], tolls: Mapping[int, float]
 ) -> list[int]:

@@ -20,9 +20,9 @@ from torch.fx.traceback import preserve_node_meta
 
 from gradcost.engine.measure.recorder.sources import is_users
 from gradcost.engine.models import Workload
-from gradcost.engine.ops import estimating as hollow
+from gradcost.engine.ops import estimating
 from gradcost.engine.techniques.pipeline.graph.convert import Converter
-from gradcost.engine.techniques.pipeline.graph.export_guard import NotExportableError, Witness
+from gradcost.engine.techniques.pipeline.graph.export_guard import ExportGuard, NotExportableError
 from gradcost.engine.techniques.pipeline.graph.program import Program
 from gradcost.engine.techniques.pipeline.nests import Nest, take_apart
 from gradcost.engine.techniques.pipeline.state import State, like
@@ -46,7 +46,7 @@ class _Run:
     """No module, so that export neither finds the model nor undoes what is noted here."""
 
     def __init__(self, state: State, inputs: Nest) -> None:
-        self.witness = Witness(state.model, __file__)
+        self.guard = ExportGuard(state.model, __file__)
         self.output: Nest | None = None
         self.assigned: list[str] = []
         self._state, self._inputs = state, inputs
@@ -56,13 +56,13 @@ class _Run:
         held = dict(given)
         workload = Workload(model=self._state.model, inputs=None)
         workload = replace(workload, inputs=self._inputs.filled(tensors[len(given) :]))
-        with self.witness.watching(), self._state.swapped(held):
+        with self.guard.watching(), self._state.swapped(held):
             output = workload.forward()
         self.output, outputs = take_apart(output)
         self.assigned = [
             name for name, new in held.items() if new is not given[name] and isinstance(new, Tensor)
         ]
-        stored, self.witness.stored = self.witness.stored, {}
+        stored, self.guard.stored = self.guard.stored, {}
         results = [held[name] for name in self.assigned] + [*stored.values()]
         self.assigned += stored
         return outputs + results
@@ -73,7 +73,7 @@ def exported(state: State, inputs: object, device: torch.device) -> Program:
     nest, tensors = take_apart(inputs)
     wrapper = _Wrapper(state, nest)
     try:
-        with hollow.suspended(), _quiet(), preserve_node_meta():
+        with estimating.suspended(), _quiet(), preserve_node_meta():
             fakes = _fakes([*state.read().values(), *tensors], device)
             graph = torch.export.export(wrapper, (fakes,), strict=False)
     except NotExportableError:
@@ -84,8 +84,8 @@ def exported(state: State, inputs: object, device: torch.device) -> Program:
         torch.clear_autocast_cache()
     run = wrapper.run
     assert run.output is not None
-    program = Converter(run.witness.places, device).program(graph, state, run.output, run.assigned)
-    return replace(program, notes=(_OWN_CHECKPOINTS,) * run.witness.saw_checkpoint)
+    program = Converter(run.guard.places, device).program(graph, state, run.output, run.assigned)
+    return replace(program, notes=(_OWN_CHECKPOINTS,) * run.guard.saw_checkpoint)
 
 
 def _fakes(tensors: list[Tensor], device: torch.device) -> list[Tensor]:

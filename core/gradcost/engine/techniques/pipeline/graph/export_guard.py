@@ -40,7 +40,7 @@ class NotExportableError(PipelineError):
     pass
 
 
-class Witness(TorchFunctionMode):
+class ExportGuard(TorchFunctionMode):
     def __init__(self, model: nn.Module, boundary: str) -> None:
         """Frames from the file `boundary` outwards are not the model's."""
         super().__init__()

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from gradcost.engine.models.workload import mapped
-from gradcost.engine.ops import estimating as hollow
+from gradcost.engine.ops import estimating
 from gradcost.engine.techniques.pipeline.graph.cut_points import written_by
 from gradcost.engine.techniques.pipeline.graph.part import parts_of, run_op
 from gradcost.engine.techniques.pipeline.graph.program import Child, Op, Program, Ref, Values
@@ -46,7 +46,7 @@ def survey(program: Program, state: State, inputs: object, device: torch.device)
     with randomness_kept(device, generators_of(state.model)):
         while len(passes) < _LEAST_PASSES or (
             len(passes) < _MOST_PASSES
-            and not hollow.is_on()
+            and not estimating.is_on()
             and time.perf_counter() - started < _ENOUGH_SECONDS
         ):
             passes.append(_Pass(program, state, device).run(take_apart(inputs)[1]))
@@ -158,8 +158,8 @@ class _Pass:
 
     def _timed(self, work: Callable[[], Any]) -> tuple[Any, float]:
         if self._device.type != "cuda":
-            start = hollow.clock()
-            return work(), hollow.clock() - start
+            start = estimating.clock()
+            return work(), estimating.clock() - start
         with torch.cuda.device(self._device):
             before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             before.record()

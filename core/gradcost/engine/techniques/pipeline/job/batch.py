@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from gradcost.engine.models import Workload, build_workload
-from gradcost.engine.ops import estimating as hollow
+from gradcost.engine.ops import estimating
 from gradcost.engine.techniques.pipeline.cutting import as_called, initialise_lazy_layers
 from gradcost.engine.techniques.pipeline.modes import Modes
 from gradcost.engine.techniques.pipeline.runtime.losses import Losses
@@ -53,7 +53,7 @@ def fingerprint(workload: Workload) -> str:
     """Of a few numbers from each weight and each tensor of the batch."""
     digest = hashlib.sha256()
     for tensor in (*workload.modules().parameters(), *workload.tensors()):
-        if tensor.layout is torch.strided and not hollow.is_on():
+        if tensor.layout is torch.strided and not estimating.is_on():
             corner = tensor.detach()[(0,) * (tensor.dim() - 1)] if tensor.numel() else tensor
             digest.update(repr((tensor.shape, corner.flatten()[:8].tolist())).encode())
     return digest.hexdigest()

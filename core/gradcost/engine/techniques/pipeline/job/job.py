@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from gradcost.engine.job import Bench, Verdict
-from gradcost.engine.ranks.group import Crew
+from gradcost.engine.ranks.group import RankGroup
 from gradcost.engine.techniques.pipeline.job import check, summary
 from gradcost.engine.techniques.pipeline.job.batch import fingerprint, strategy_of
 from gradcost.engine.techniques.pipeline.job.messages import (
-    Orders,
+    RankRequest,
     StageReport,
     packed,
     reference_file,
@@ -43,7 +43,7 @@ _OTHER_DRAWS = Check(
 
 @dataclass(frozen=True, kw_only=True)
 class _Plan:
-    orders: Orders
+    asked: RankRequest
     # By the number of stages.
     layouts: dict[int, Layout]
     reference: Reference | None
@@ -52,23 +52,23 @@ class _Plan:
     notes: list[str]
 
 
-def hire(spec: Spec, folder: Path | None = None, is_untouched: bool = False) -> Crew:
-    return Crew(strategy_of(spec).stages, folder, is_untouched)
+def spawn_ranks(spec: Spec, folder: Path | None = None, is_untouched: bool = False) -> RankGroup:
+    return RankGroup(strategy_of(spec).stages, folder, is_untouched)
 
 
 def run_pipeline(bench: Bench) -> tuple[Figures, Verdict]:
     spec = bench.request.spec
     stages = strategy_of(spec).stages
     with ExitStack() as stack:
-        crew = bench.crew or stack.enter_context(hire(spec))
+        ranks = bench.ranks or stack.enter_context(spawn_ranks(spec))
         devices, turns = _devices(bench, stages)
-        plan = _plan(bench, crew.folder, devices)
+        plan = _plan(bench, ranks.folder, devices)
         # Only now is nothing left that holds this process's model.
         gc.collect()
         torch.cuda.empty_cache()
-        reports = crew.run(plan.orders, turns, bench.progress)
+        reports = ranks.run(plan.asked, turns, bench.progress)
         if file := bench.request.tensors_file:
-            _merge_tensors([tensors_file(crew.folder, stage) for stage in range(stages)], file)
+            _merge_tensors([tensors_file(ranks.folder, stage) for stage in range(stages)], file)
     gathered = summary.Gathered(
         plan.layouts, stages, reports, is_simulated=turns < stages or spec.estimate
     )
@@ -122,9 +122,9 @@ def _plan(bench: Bench, folder: Path, devices: list[str]) -> _Plan:
     layouts = {}
     for count in dict.fromkeys([strategy.stages, *(() if spec.estimate else strategy.predict)]):
         if count == strategy.stages or planner.has_room(count):
-            bench.progress(f"rehearsing {count} {'stages' if count > 1 else 'stage'}")
+            bench.progress(f"dry run of {count} {'stages' if count > 1 else 'stage'}")
             layouts[count] = planner.layout(count)
-    orders = Orders(
+    asked = RankRequest(
         request=bench.request,
         devices=devices,
         cuts=layouts[strategy.stages].cuts,
@@ -141,7 +141,7 @@ def _plan(bench: Bench, folder: Path, devices: list[str]) -> _Plan:
     if first.export_error:
         notes.append(f"The model is cut only between its children, because {first.export_error}.")
     return _Plan(
-        orders=orders,
+        asked=asked,
         layouts=layouts,
         reference=reference,
         resolved=workload.resolved,

@@ -17,7 +17,7 @@ from gradcost.wire import Request
 
 
 @dataclass(frozen=True)
-class Berth:
+class Rank:
     stage: int
     stages: int
     # Shared by the stages and the engine process.
@@ -40,7 +40,7 @@ def tensors_file(folder: Path, stage: int) -> Path:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Orders:
+class RankRequest:
     request: Request
     # Each stage's.
     devices: list[str]

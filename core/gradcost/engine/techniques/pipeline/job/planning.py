@@ -10,7 +10,7 @@ import torch
 from gradcost.engine.measure.recorder.devices import Device
 from gradcost.engine.measure.recorder.storages import storages_of
 from gradcost.engine.models.workload import mapped
-from gradcost.engine.ops import estimating as hollow
+from gradcost.engine.ops import estimating
 from gradcost.engine.out_of_memory import unless_out_of_memory
 from gradcost.engine.techniques.pipeline.cutting import Cutting, Programs
 from gradcost.engine.techniques.pipeline.graph import balance
@@ -25,7 +25,7 @@ from gradcost.engine.techniques.pipeline.job.batch import (
 )
 from gradcost.engine.techniques.pipeline.job.step import tensors_read
 from gradcost.engine.techniques.pipeline.outline import Outline, outline
-from gradcost.engine.techniques.pipeline.predict.dry_run import Rehearsal, rehearse_optimizer
+from gradcost.engine.techniques.pipeline.predict.dry_run import DryRun, dry_run_optimizer
 from gradcost.engine.techniques.pipeline.predict.forecast import Forecast
 from gradcost.engine.techniques.pipeline.runtime.sums import serial_bytes
 from gradcost.engine.techniques.pipeline.schedule import (
@@ -117,7 +117,7 @@ class Planner:
                 self._held_bytes(cutting, stage, stages, samples / (sum(sizes) or 1))
                 for stage in range(stages)
             ],
-            forecast=None if hollow.is_on() else unless_out_of_memory(forecast),
+            forecast=None if estimating.is_on() else unless_out_of_memory(forecast),
         )
 
     @cached_property
@@ -159,10 +159,8 @@ class Planner:
         stages, state, device = strategy.stages, cutting.state, self._device
         finish = self._losses.finish if self._spec.backward else lambda *_: None
         with self._modes():
-            rehearsal = Rehearsal(
-                cutting, strategy, device, [p.inputs for p in self._pieces], finish
-            )
-            parts = rehearsal.run()
+            dry_run = DryRun(cutting, strategy, device, [p.inputs for p in self._pieces], finish)
+            parts = dry_run.run()
         held = [cutting.held_by(stage, stages) for stage in range(stages)]
         tied_bytes: Counter[tuple[int, ...]] = Counter()
         for name, holders in cutting.tied(stages).items() if self._spec.backward else ():
@@ -172,10 +170,10 @@ class Planner:
             )
         return Forecast(
             ticks=own_ticks,
-            kinds=[rehearsal.kind(index) for index in range(strategy.microbatches)],
+            kinds=[dry_run.kind(index) for index in range(strategy.microbatches)],
             parts=parts,
             optimizers=[
-                rehearse_optimizer(self._spec.optimizer, state.read(n), device) for n in held
+                dry_run_optimizer(self._spec.optimizer, state.read(n), device) for n in held
             ],
             tied_bytes=tied_bytes,
             receives_early=device.torch.type == "cpu",

@@ -23,7 +23,7 @@ from gradcost.engine.techniques.pipeline.state import State, is_trained
 from gradcost.engine.techniques.pipeline.trial import on_trial
 from gradcost.engine.techniques.pipeline.weighting import Weighting
 from gradcost.engine.training.additivity import Totals, against_whole
-from gradcost.engine.verify.determinism import without_chance
+from gradcost.engine.verify.determinism import deterministic
 from gradcost.engine.verify.generators import python_randomness
 from gradcost.spec import Spec
 
@@ -63,7 +63,7 @@ def write_reference(
         with memory_capped(device, spec.memory_limit):
             state.move(state.slots, lambda tensor: tensor.to(device))
             placed = workload.placed(device, None)
-            with without_chance(workload.model, device):
+            with deterministic(workload.model, device):
                 before = python_randomness(workload.model)
                 results = _results(placed, state, weighting, spec, device)
                 has_drawn = python_randomness(workload.model) != before

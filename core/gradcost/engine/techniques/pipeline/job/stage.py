@@ -12,7 +12,7 @@ import torch
 from torch import distributed
 
 from gradcost.engine.estimate.addresses import widen_heap
-from gradcost.engine.estimate.profile import estimating
+from gradcost.engine.estimate.profile import estimate_session
 from gradcost.engine.job import save_results
 from gradcost.engine.measure.recorder.devices import Device, device_for
 from gradcost.engine.models import import_libraries
@@ -28,8 +28,8 @@ from gradcost.engine.techniques.pipeline.job.batch import (
 )
 from gradcost.engine.techniques.pipeline.job.check import Difference
 from gradcost.engine.techniques.pipeline.job.messages import (
-    Berth,
-    Orders,
+    Rank,
+    RankRequest,
     StageReport,
     tensors_file,
     unpacked,
@@ -45,41 +45,41 @@ _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _PROBE_BYTES = 4 * 2**20
 
 
-def run_stage(orders: Orders, berth: Berth, progress: Progress) -> StageReport:
-    spec = orders.request.spec
+def run_stage(asked: RankRequest, rank: Rank, progress: Progress) -> StageReport:
+    spec = asked.request.spec
     import_libraries(spec)
     start_threads(spec.threads)
     if not spec.estimate:
-        device = device_for(orders.devices[berth.stage])
-        _join(orders, berth, device.torch)
-        cap_memory(device.torch, process_limit(device.torch, orders.request))
-        return _measured(orders, berth, device, _measured_link(berth, device.torch), progress)
-    _join(orders, berth, HOST)
+        device = device_for(asked.devices[rank.stage])
+        _join(asked, rank, device.torch)
+        cap_memory(device.torch, process_limit(device.torch, asked.request))
+        return _measured(asked, rank, device, _measured_link(rank, device.torch), progress)
+    _join(asked, rank, HOST)
     widen_heap()
-    with estimating(spec) as hollow_device:
-        return _measured(orders, berth, hollow_device, None, progress)
+    with estimate_session(spec) as estimated_device:
+        return _measured(asked, rank, estimated_device, None, progress)
 
 
 def _measured(
-    orders: Orders, berth: Berth, device: Device, link: Link | None, progress: Progress
+    asked: RankRequest, rank: Rank, device: Device, link: Link | None, progress: Progress
 ) -> StageReport:
-    spec = orders.request.spec
+    spec = asked.request.spec
     differences: list[Difference] = []
 
     def build() -> StageStep:
-        with berth.building:
-            step = _own_step(orders, berth, device.torch)
+        with rank.building:
+            step = _own_step(asked, rank, device.torch)
             gc.collect()
-        if berth.reference_file.exists():
+        if rank.reference_file.exists():
             progress("checking against the unsplit model")
             differences.extend(step.differences())
         # Otherwise every stage would draw the same dropout masks.
-        seed_everything(spec.seed + berth.stage + 1)
+        seed_everything(spec.seed + rank.stage + 1)
         return step
 
-    save = partial(save_results, tensors_file(berth.folder, berth.stage))
+    save = partial(save_results, tensors_file(rank.folder, rank.stage))
     measured = measure(
-        build, device, spec.steps, progress, save if orders.request.tensors_file else None
+        build, device, spec.steps, progress, save if asked.request.tensors_file else None
     )
     step = measured.step
     assert isinstance(step, StageStep)
@@ -95,18 +95,18 @@ def _measured(
     )
 
 
-def _join(orders: Orders, berth: Berth, device: torch.device) -> None:
+def _join(asked: RankRequest, rank: Rank, device: torch.device) -> None:
     # All the stages are on this machine, so nothing listens beyond it.
     os.environ |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     # NCCL refuses two ranks on one GPU.
-    has_own_gpu = device.type == "cuda" and len(set(orders.devices)) == berth.stages
+    has_own_gpu = device.type == "cuda" and len(set(asked.devices)) == rank.stages
     distributed.init_process_group(
         "nccl" if has_own_gpu else "gloo",
-        init_method=f"file://{berth.folder / 'store'}",
-        rank=berth.stage,
-        world_size=berth.stages,
+        init_method=f"file://{rank.folder / 'store'}",
+        rank=rank.stage,
+        world_size=rank.stages,
         device_id=device if has_own_gpu else None,
         # The job has a time limit of its own.
         timeout=timedelta(days=7),
@@ -114,27 +114,27 @@ def _join(orders: Orders, berth: Berth, device: torch.device) -> None:
     distributed.barrier()
 
 
-def _own_step(orders: Orders, berth: Berth, device: torch.device) -> StageStep:
-    spec = orders.request.spec
-    workload = built_on_host(orders.request)
-    if fingerprint(workload) != orders.fingerprint:
+def _own_step(asked: RankRequest, rank: Rank, device: torch.device) -> StageStep:
+    spec = asked.request.spec
+    workload = built_on_host(asked.request)
+    if fingerprint(workload) != asked.fingerprint:
         raise SpecError(
             "model.factory: gives another model or batch each time, and every stage calls it. "
             "Draw from torch's, NumPy's or Python's global generator, or seed your own."
         )
-    programs = Programs(workload.model, unpacked(orders.variants))
+    programs = Programs(workload.model, unpacked(asked.variants))
     pieces = microbatches_of(workload, spec)
     with modes_of(spec).entered(device):
         programs.signatures([piece.inputs for piece in pieces], device)
     weighting = Weighting(programs, pieces[0].inputs)
-    return StageStep(workload, Cutting(programs, orders.cuts), weighting, spec, device, berth)
+    return StageStep(workload, Cutting(programs, asked.cuts), weighting, spec, device, rank)
 
 
-def _measured_link(berth: Berth, device: torch.device) -> Link | None:
+def _measured_link(rank: Rank, device: torch.device) -> Link | None:
     """From round trips between the first two stages. Stages that share a GPU have no such link."""
     link = None
-    if berth.stages > 1 and berth.stage < 2 and (device.type == "cpu" or is_nccl(device)):
-        small, large = (_one_way_seconds(berth.stage, size, device) for size in (8, _PROBE_BYTES))
+    if rank.stages > 1 and rank.stage < 2 and (device.type == "cpu" or is_nccl(device)):
+        small, large = (_one_way_seconds(rank.stage, size, device) for size in (8, _PROBE_BYTES))
         link = Link(
             latency_seconds=small, bytes_per_second=_PROBE_BYTES / max(large - small, large / 2)
         )

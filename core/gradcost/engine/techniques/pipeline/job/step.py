@@ -17,7 +17,7 @@ from gradcost.engine.techniques.pipeline.job.batch import (
     modes_of,
     strategy_of,
 )
-from gradcost.engine.techniques.pipeline.job.messages import Berth
+from gradcost.engine.techniques.pipeline.job.messages import Rank
 from gradcost.engine.techniques.pipeline.job.stopwatch import Stopwatch
 from gradcost.engine.techniques.pipeline.nests import take_apart
 from gradcost.engine.techniques.pipeline.runtime.runner import Runner
@@ -27,7 +27,7 @@ from gradcost.engine.techniques.pipeline.shell import mirror
 from gradcost.engine.techniques.pipeline.trial import buffers_kept
 from gradcost.engine.techniques.pipeline.weighting import Weighting, warning_of
 from gradcost.engine.training.step import Step
-from gradcost.engine.verify.determinism import without_chance
+from gradcost.engine.verify.determinism import deterministic
 from gradcost.profile import Lap, Task
 from gradcost.spec import Optimizer, Spec
 
@@ -49,13 +49,13 @@ class StageStep(Step):
         weighting: Weighting,
         spec: Spec,
         device: torch.device,
-        berth: Berth,
+        rank: Rank,
     ) -> None:
         """It frees all that other stages hold."""
-        self._held = cutting.held_by(berth.stage, berth.stages)
-        self._is_last = berth.stage == berth.stages - 1
-        read = {id(t) for t in tensors_read(workload, cutting, berth.stage, berth.stages)}
-        cutting.keep(berth.stage, berth.stages, device)
+        self._held = cutting.held_by(rank.stage, rank.stages)
+        self._is_last = rank.stage == rank.stages - 1
+        read = {id(t) for t in tensors_read(workload, cutting, rank.stage, rank.stages)}
+        cutting.keep(rank.stage, rank.stages, device)
         mirror(shell := nn.Module(), cutting.state, self._held)
         own = Workload(model=shell, inputs=(), loss=workload.loss if self._is_last else None)
         is_trained = any(parameter.requires_grad for parameter in own.modules().parameters())
@@ -69,18 +69,18 @@ class StageStep(Step):
         # Of each step so far.
         self.steps: list[tuple[float, float, list[Lap]]] = []
         self.sent_bytes = 0
-        self._cutting, self._spec, self._berth = cutting, spec, berth
+        self._cutting, self._spec, self._rank = cutting, spec, rank
         self._pieces = microbatches_of(self.workload, spec)
         self._losses = LossTaker(self._pieces, weighting, device)
         self._runner: Runner | None = None
 
     def __call__(self, before_update: Callable[[], None] | None = None) -> None:
         runner = self._runner = self._runner or self._new_runner()
-        stopwatch = Stopwatch(self._berth.stage, self._device)
+        stopwatch = Stopwatch(self._rank.stage, self._device)
 
         @contextmanager
         def around(task: Task, part: int | None, microbatch: int | None) -> Iterator[None]:
-            with self._berth.turn:
+            with self._rank.turn:
                 with stopwatch.lap(task, part, microbatch):
                     yield
                 if self._device.type == "cuda" and not is_nccl(self._device):
@@ -97,7 +97,7 @@ class StageStep(Step):
         self.steps.append(stopwatch.stop())
 
     def anywhere(self, condition: bool) -> bool:
-        return anywhere(condition, range(self._berth.stages), self._device)
+        return anywhere(condition, range(self._rank.stages), self._device)
 
     def notes(self) -> list[str]:
         weights = self._losses.weights
@@ -110,13 +110,13 @@ class StageStep(Step):
         """From the reference, in a step of its own that leaves nothing behind."""
         state = self._cutting.state
         with buffers_kept(state):
-            with without_chance(state.model, self._device):
+            with deterministic(state.model, self._device):
                 last = self._run(self._new_runner(), None, keeps_output=True)
             with_buffers = not strategy_of(self._spec).deferred_batch_norm
             results = check.results_of(state, self._held, with_buffers)
             with torch.set_grad_enabled(self._spec.backward):
                 results |= check.end_results(self.workload, last) if self._is_last else {}
-            found = check.differences(results, self._berth.reference_file)
+            found = check.differences(results, self._rank.reference_file)
         self.clear_gradients()
         return found
 

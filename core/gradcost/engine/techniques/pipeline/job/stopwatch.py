@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gradcost.engine.ops import estimating as hollow
+from gradcost.engine.ops import estimating
 from gradcost.profile import Lap, Task
 
 
@@ -16,7 +16,7 @@ class Stopwatch:
     def __init__(self, stage: int, device: torch.device) -> None:
         self._stage, self._device = stage, device
         self._laps: list[tuple[Task, int | None, int | None, Any, Any]] = []
-        self._start = hollow.clock()
+        self._start = estimating.clock()
         self._origin = self._now()
 
     @contextmanager
@@ -28,7 +28,7 @@ class Stopwatch:
     def stop(self) -> tuple[float, float, list[Lap]]:
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
-        end = hollow.clock()
+        end = estimating.clock()
         laps = [
             Lap(
                 stage=self._stage,
@@ -44,7 +44,7 @@ class Stopwatch:
 
     def _now(self) -> Any:
         if self._device.type != "cuda":
-            return hollow.clock()
+            return estimating.clock()
         event = torch.cuda.Event(enable_timing=True)
         event.record()
         return event

@@ -54,7 +54,7 @@ class PartCost:
     returned_bytes: dict[int, int] = field(default_factory=dict)
 
 
-class Rehearsal:
+class DryRun:
     """Under the caller's grad mode and autocast."""
 
     def __init__(
@@ -158,7 +158,7 @@ class OptimizerCost(NamedTuple):
     peak_bytes: int = 0
 
 
-def rehearse_optimizer(section: Optimizer, tensors: Tensors, device: Device) -> OptimizerCost:
+def dry_run_optimizer(section: Optimizer, tensors: Tensors, device: Device) -> OptimizerCost:
     trained: Tensors = {
         n: t for n, t in tensors.items() if isinstance(t, torch.nn.Parameter) and is_trained(t)
     }

@@ -1,4 +1,4 @@
-"""Put rehearsed costs together, by a schedule, into a step's time and each stage's peak."""
+"""Put dry runs' costs together, by a schedule, into a step's time and each stage's peak."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ class Forecast:
         return microbatch_seconds(simulate(self.ticks, Costs(seconds=self._seconds))[1])
 
     def timeline(self, link: Link | None, pace: float = 1.0) -> tuple[float, list[Lap]]:
-        """Each task takes `pace` times as long as it did in the rehearsal."""
+        """Each task takes `pace` times as long as it did in the dry_run."""
 
         def seconds(task: Task, part: int, microbatch: int) -> float | None:
             own = self._seconds(task, part, microbatch)
@@ -93,7 +93,7 @@ def microbatch_seconds(laps: Sequence[Lap]) -> float:
 
 
 def pace_of(forecast: Forecast, of_real_cuts: Forecast | None, real: Sequence[Lap]) -> float:
-    """A rehearsal is brief and has the machine alone, so the real stages set the pace.
+    """A dry run is brief and has the machine alone, so the real stages set the pace.
 
     Other cuts change the work a little. Beyond that, the machine's speed changed in between.
     """

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from gradcost.engine.models import Workload
-from gradcost.engine.ops import estimating as hollow
+from gradcost.engine.ops import estimating
 from gradcost.engine.techniques.pipeline.cutting import Programs
 from gradcost.engine.techniques.pipeline.nests import take_apart
 from gradcost.engine.techniques.pipeline.weighting.in_loss import LossTrial
@@ -28,13 +28,15 @@ class Weighting:
         """Make it while the model has all its weights."""
         self._programs = programs
         workload = Workload(model=programs.state.model, inputs=example)
-        self._growth = {} if hollow.is_on() else growth_of(programs.first, programs.state, workload)
+        self._growth = (
+            {} if estimating.is_on() else growth_of(programs.first, programs.state, workload)
+        )
 
     def weights(self, pieces: Sequence[Workload], output: Any, device: torch.device) -> Weights:
         """`output` is the model's on the first micro-batch."""
         if len(pieces) == 1:
             return Weights([1.0])
-        if hollow.is_on():  # They are found from values, and change no byte.
+        if estimating.is_on():  # They are found from values, and change no byte.
             return Weights(by_samples([first_axis(piece) for piece in pieces]))
         terms: list[Weights] = []
         if pieces[0].loss is None:
