@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gradcost.engine.ops.costs import PRODUCTS
+from gradcost.engine.ops import flops
 
 
 class Counting(TorchDispatchMode):
@@ -13,9 +13,7 @@ class Counting(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        if count := PRODUCTS.get(func.overloadpacket.__name__):
-            output = result if torch.is_tensor(result) else result[0]
-            self.flops += count(list(filter(torch.is_tensor, args)), output)
+        self.flops += flops.flops_of(func, args, kwargs or {}, result)
         return result
 
 
@@ -37,3 +35,8 @@ def test_a_convolution_uses_each_weight_once_a_position(kind, positions, given, 
 def test_an_lstm_uses_each_weight_once_a_token(bias):
     weights = 4 * 16 * (8 + 16)
     assert flops_of(nn.LSTM(8, 16, bias=bias), 5, 32, 8) == 2 * 5 * 32 * weights
+
+
+def test_a_causal_convolution_counts_the_positions_that_its_padding_adds():
+    layer = nn.Conv1d(4, 4, 3, padding=2)
+    assert flops_of(layer, 3, 4, 8) == 2 * 3 * 10 * layer.weight.numel()

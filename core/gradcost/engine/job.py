@@ -14,6 +14,7 @@ from gradcost.engine.models import Workload, build_workload
 from gradcost.engine.training.additivity import Totals
 from gradcost.engine.training.loop import Measurement, Progress, measure
 from gradcost.engine.training.step import Step
+from gradcost.engine.verify.compare import save
 from gradcost.errors import GradcostError
 from gradcost.profile import Check
 from gradcost.spec import Spec
@@ -21,10 +22,6 @@ from gradcost.wire import Request
 
 if TYPE_CHECKING:
     from gradcost.engine.ranks.group import RankGroup
-
-NO_ROOM_TO_CHECK = Check(
-    passed=None, max_error=None, note="The check does not fit in the job's memory."
-)
 
 
 @dataclass(frozen=True)
@@ -42,8 +39,8 @@ class Bench:
         def build() -> Step:
             return make_step(build_workload(request), request.spec, self.device.torch)
 
-        save = partial(save_results, file) if file else None
-        return measure(build, self.device, request.spec.steps, self.progress, save)
+        saving = partial(save_results, file) if file else None
+        return measure(build, self.device, request.spec.steps, self.progress, saving)
 
     def plain_cost(self) -> tuple[float, int]:
         """The plain step's seconds and step peak, for a strategy to state its own against."""
@@ -71,8 +68,4 @@ class Verdict:
 
 
 def save_results(file: Path, step: Step) -> None:
-    from safetensors.torch import save_file
-
-    # Copies, because safetensors refuses tensors that share a storage.
-    results = step.results().items()
-    save_file({key: t.to_dense().to("cpu", copy=True).contiguous() for key, t in results}, file)
+    save(step.results(), file)

@@ -13,13 +13,14 @@ from gradcost.engine.curvature.blocks.operator import Zero
 from gradcost.engine.curvature.blocks.span import Span
 from gradcost.engine.curvature.evaluation import Evaluation, evaluate
 from gradcost.engine.curvature.exact import exact_blocks
-from gradcost.engine.curvature.forward import buffers_spared, plain_arithmetic
+from gradcost.engine.curvature.forward import plain_arithmetic
 from gradcost.engine.curvature.graph.network import Edge
 from gradcost.engine.curvature.graph.region import explained
 from gradcost.engine.curvature.loss import OutputHessian
 from gradcost.engine.curvature.recursion.run import Recursion
 from gradcost.engine.measure.recorder import scope
 from gradcost.engine.models.workload import Workload
+from gradcost.engine.verify.state import buffers_spared
 from gradcost.errors import CurvatureError
 from gradcost.spec.root import parse_section
 from gradcost.spec.strategies import Curvature, Mode

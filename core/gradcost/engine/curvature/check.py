@@ -4,13 +4,11 @@ On one sample the averaged recursion is exact. Autograd knows no modes clip and 
 2 max(r, 0) - |r| = r, so twice the one block less the other is the Hessian's.
 """
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from math import isfinite
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gradcost.engine.curvature.backprop import backpropagate, evaluate_for
 from gradcost.engine.curvature.evaluation import Evaluation
@@ -19,7 +17,7 @@ from gradcost.engine.curvature.graph.network import Edge, edge_of, pull
 from gradcost.engine.curvature.graph.private import dtype_of, shape_of
 from gradcost.engine.models.workload import Workload
 from gradcost.engine.out_of_memory import is_out_of_memory
-from gradcost.engine.verify.state import saved_modules
+from gradcost.engine.verify.compare import Difference, worst_of
 from gradcost.errors import CurvatureError
 from gradcost.profile import Check
 from gradcost.spec import Spec
@@ -44,37 +42,29 @@ def check_blocks(workload: Workload, curvature: Curvature, device: torch.device)
             twice = _our_products(workload, curvature, actual)
     except (CurvatureError, ValueError, RuntimeError) as error:
         return unchecked(error)
-    # A product that cancels to nothing is all rounding, so it is held against the largest.
-    floor = eps**0.5 * max(_size(product) for product in expected.values())
-    errors = {}
+    found = []
     for name, product in expected.items():
-        size = max(_size(product), floor) or 1
         # <v, B B v> = |B v|² holds for a symmetric B. An op whose second derivative is wrong in
         # torch breaks that, although both sides of the comparison would agree.
         skew = float((vectors[name].double() * twice[name]).sum()) - _size(actual[name]) ** 2
-        errors[name] = _size(actual[name] - product) / size + abs(skew) / size**2
-    if not all(map(isfinite, errors.values())):
-        return Check(passed=False, max_error=None, note="A product with a block is not finite.")
-    worst = max(errors, key=errors.__getitem__)
-    if errors[worst] > 10 * eps**0.5:
-        note = f"The block of {worst} is off by {errors[worst]:.2g} of its size, or not symmetric."
-        return Check(passed=False, max_error=errors[worst], note=note)
-    return Check(passed=True, max_error=errors[worst], note=_agreement(curvature, len(errors)))
+        size = max(_size(product), eps**0.5 * max(map(_size, expected.values()))) or 1
+        miss = _size(actual[name] - product) + abs(skew) / size
+        found.append(Difference(f"The block of {name}", miss, size))
+    return verdict(*worst_of(found, floor=0), eps, _agreement(curvature, len(found)))
+
+
+def verdict(share: float, worst: Difference, eps: float, agreement: str) -> Check:
+    if not isfinite(share):
+        return Check(passed=False, max_error=None, note=f"{worst.name} is not finite.")
+    if share > 10 * eps**0.5:
+        note = f"{worst.name} differs from autograd's by {share:.2g} of its size."
+        return Check(passed=False, max_error=share, note=note)
+    return Check(passed=True, max_error=share, note=agreement)
 
 
 def spec_for_check(spec: Spec) -> Spec:
     """Sixteen bits round too coarsely to tell a right result from a wrong one."""
     return spec.model_copy(update={"precision": "fp64" if spec.precision == "fp64" else "fp32"})
-
-
-@contextmanager
-def repeatable(model: nn.Module) -> Iterator[None]:
-    """As `same_forward`, and also for the generators of Python and NumPy, and plain attributes."""
-    with ExitStack() as stack:
-        for restore in saved_modules(model):
-            stack.callback(restore)
-        with same_forward(model):
-            yield
 
 
 def unchecked(error: Exception) -> Check:
@@ -97,7 +87,7 @@ def _our_products(workload: Workload, curvature: Curvature, vectors: Vectors) ->
     def products(mode: Mode) -> Vectors:
         # Sub-blocks drop a part of what autograd computes.
         settings = curvature.model_copy(update={"mode": mode, "sub_blocks": 1})
-        with repeatable(workload.model):
+        with same_forward(workload.model):
             evaluation = evaluate_for(workload.with_tensors(Tensor.clone), settings)
         blocks = backpropagate(evaluation, settings).blocks
         return {name: blocks[name].multiply(vector) for name, vector in vectors.items()}
@@ -110,7 +100,7 @@ def _our_products(workload: Workload, curvature: Curvature, vectors: Vectors) ->
 
 def _autograd_products(workload: Workload, mode: Mode, vectors: Vectors) -> tuple[Vectors, float]:
     parameters = dict(workload.model.named_parameters())
-    with repeatable(workload.model):
+    with same_forward(workload.model):
         evaluation = evaluate_for(
             workload.with_tensors(Tensor.clone), Curvature(mode=mode, exact=True)
         )

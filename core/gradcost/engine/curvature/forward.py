@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from gradcost.engine.curvature.graph import private
-from gradcost.engine.measure.recorder.private import buffers_of
+from gradcost.engine.verify.generators import RandomState, defaults_of_torch
+from gradcost.engine.verify.state import undisturbed
 from gradcost.errors import CurvatureError
 
 
@@ -126,40 +127,14 @@ def plain_arithmetic(device: torch.device) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def buffers_spared(model: nn.Module) -> Iterator[None]:
-    """Give the model copies of its buffers. Writing the values back would spoil the graph."""
-    copies: dict[int, Tensor] = {}
-    with ExitStack() as stack:
-        for module in model.modules():
-            if buffers := buffers_of(module):
-                originals = dict(buffers.items())
-                for name, buffer in originals.items():
-                    stack.callback(buffers.__setitem__, name, buffer)
-                    if buffer is not None and _may_change(buffer):
-                        buffers[name] = copies.setdefault(id(buffer), buffer.clone())
-        yield
-
-
-@contextmanager
-def same_forward(model: nn.Module) -> Iterator[None]:
+def same_forward(model: nn.Module) -> AbstractContextManager[RandomState]:
     """A forward pass in here leaves the random state and the buffers for the next one."""
-    device = device_of(model)
-    with torch.random.fork_rng([device] * (device.type == "cuda")), buffers_spared(model):
-        yield
+    return undisturbed(model, device_of(model))
 
 
-def random_state(model: nn.Module) -> Tensor:
-    device = device_of(model)
-    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+def random_state(model: nn.Module) -> RandomState:
+    return RandomState(defaults_of_torch(device_of(model)))
 
 
 def device_of(model: nn.Module) -> torch.device:
     return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
-
-
-def _may_change(buffer: Tensor) -> bool:
-    # Large buffers of integers are masks and quantised weights.
-    return not nn.parameter.is_lazy(buffer) and (
-        buffer.is_floating_point() or buffer.numel() <= 2**16
-    )

@@ -18,6 +18,7 @@ from gradcost.engine.ops import private
 from gradcost.engine.ops.costs import GATHERS, cost_of
 from gradcost.engine.ops.flops import flops_of
 from gradcost.engine.ops.forms import Call, Form, frozen, leaves, thawed
+from gradcost.engine.verify.generators import RandomState
 
 # What one trial may take. They bound an estimate's own memory and time.
 TRIAL_BYTES = 128 * 10**6
@@ -166,7 +167,7 @@ def _tried(call: Call) -> tuple[Any, int]:
         return torch.zeros(form.span, dtype=form.dtype).as_strided(form.shape, form.strides)
 
     args, kwargs = _arguments(call, zeros)
-    with torch.random.fork_rng(devices=[]):
+    with RandomState([torch.default_generator]):
         result, peak_bytes = private.peak_bytes_of(lambda: call.op(*args, **kwargs))
     described = _described(result, args, kwargs)
     return described, 0 if "out" in kwargs else max(0, peak_bytes - _new_bytes(described))

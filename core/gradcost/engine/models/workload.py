@@ -56,6 +56,12 @@ class Workload:
     def tensors(self) -> list[Tensor]:
         return tensors_in((self.inputs, self.target))
 
+    def clear_gradients(self) -> None:
+        self.modules().zero_grad(set_to_none=True)
+        for tensor in self.tensors():
+            if tensor.is_leaf:
+                tensor.grad = None
+
     def with_tensors(self, change: Callable[[Tensor], Tensor]) -> Self:
         """Change each tensor of the batch once, so that one used twice is still one."""
         changed = {id(tensor): tensor for tensor in self.tensors()}

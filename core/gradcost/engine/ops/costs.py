@@ -4,8 +4,6 @@ Timing each op would be closer, but then noise would choose the plan, and a step
 differ from run to run. Only the ratios between ops matter.
 """
 
-from collections.abc import Callable
-from math import prod
 from typing import NamedTuple
 
 from torch import Tensor
@@ -37,56 +35,13 @@ _INTRICATE = (
 )  # fmt: skip
 
 
-def _matmul(inputs: list[Tensor], output: Tensor) -> int:
-    return 2 * output.numel() * inputs[-2].shape[-1]
-
-
-def _summed_matmuls(inputs: list[Tensor], output: Tensor) -> int:
-    return len(inputs[-2]) * _matmul(inputs, output)
-
-
-def _convolution(inputs: list[Tensor], output: Tensor) -> int:
-    signal, weight = inputs[:2]
-    # Each weight is used once a position of the output, or of the signal if it is transposed.
-    # That side's channels come first in the weight, and it is the side that a stride shrinks.
-    sides = (side.numel() for side in (signal, output) if side.shape[1] == len(weight))
-    return 2 * min(sides, default=0) * prod(weight.shape[1:])
-
-
-def _attention(inputs: list[Tensor], _: Tensor) -> int:
-    return 4 * inputs[0].numel() * inputs[1].shape[-2]
-
-
-def _recurrent(inputs: list[Tensor], _: Tensor) -> int:
-    return 2 * prod(inputs[0].shape[:-1]) * sum(t.numel() for t in inputs[1:] if t.dim() == 2)
-
-
-def _recurrent_layer(inputs: list[Tensor], output: Tensor) -> int:
-    # The matrices after the two weights are states, or stand in for missing biases.
-    return _recurrent(inputs[:3], output)
-
-
-# The ops that are products, each with the count of its floating-point operations.
-PRODUCTS: dict[str, Callable[[list[Tensor], Tensor], int]] = {
-    **dict.fromkeys(("mm", "bmm", "mv", "addmm", "baddbmm", "addmv"), _matmul),
-    "addbmm": _summed_matmuls,
-    **dict.fromkeys(("convolution", "_convolution"), _convolution),
-    **dict.fromkeys(("_cudnn_rnn", "miopen_rnn"), _recurrent),
-    "mkldnn_rnn_layer": _recurrent_layer,
-    **{
-        f"_scaled_dot_product_{kind}": _attention
-        for kind in (
-            "flash_attention_for_cpu",
-            "flash_attention",
-            "efficient_attention",
-            "cudnn_attention",
-        )
-    },
-}
-
-
 def seconds_of(
-    family: str, is_random: bool, inputs: list[Tensor], outputs: list[Tensor], device_type: str
+    family: str,
+    is_random: bool,
+    flops: int,
+    inputs: list[Tensor],
+    outputs: list[Tensor],
+    device_type: str,
 ) -> float:
     tensors = inputs + outputs
     if family in GATHERS:
@@ -96,7 +51,7 @@ def seconds_of(
         is_random,
         moved_bytes=sum(min(t.nbytes, t.untyped_storage().nbytes()) for t in tensors),
         elements=max((tensor.numel() for tensor in tensors), default=0),
-        flops=PRODUCTS[family](inputs, outputs[0]) if family in PRODUCTS and outputs else 0,
+        flops=flops,
         is_half=bool(outputs) and outputs[0].element_size() <= 2,
         device_type=device_type,
     )

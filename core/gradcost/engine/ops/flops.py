@@ -1,40 +1,70 @@
 """The floating-point operations of an op, as torch counts them: those of products alone."""
 
+from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any
 
-import torch
+from torch import Tensor
 from torch.utils.flop_counter import flop_registry, sdpa_backward_flop_count, sdpa_flop_count
 
-from gradcost.engine.ops.costs import PRODUCTS
 from gradcost.engine.ops.forms import leaves
 
-_CPU_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+_ATTENTIONS = [
+    f"_scaled_dot_product_{kind}"
+    for kind in (
+        "flash_attention_for_cpu",
+        "flash_attention",
+        "efficient_attention",
+        "cudnn_attention",
+    )
+]
+# The ops of a forward pass that are products.
+PRODUCTS = {
+    *("mm", "bmm", "mv", "addmm", "baddbmm", "addmv", "addbmm", "convolution", "_convolution"),
+    *("_cudnn_rnn", "miopen_rnn", "mkldnn_rnn_layer", *_ATTENTIONS),
+}
 
 
-def flops_of(op: Any, args: list[Any], kwargs: dict[str, Any], result: Any) -> int:
-    family = op.overloadpacket.__name__
-    if formula := flop_registry.get(op.overloadpacket):
-        return int(formula(*args, **kwargs, out_val=result))
-    if family.startswith(_CPU_ATTENTION):
-        is_forward = family == _CPU_ATTENTION
-        shapes = [tensor.shape for tensor in args[: 3 if is_forward else 4]]
-        # With grouped queries, the keys and values count once for each of the query's heads.
-        shapes = [(shape[0], shapes[0][1], *shape[2:]) for shape in shapes]
-        return int((sdpa_flop_count if is_forward else sdpa_backward_flop_count)(*shapes))
-    if family == "_grouped_mm":
-        left, right = args[:2]
-        groups = len(left) if left.dim() == right.dim() == 3 else 1
-        return int(2 * groups * left.shape[-2] * left.shape[-1] * right.shape[-1])
-    if family in ("_native_multi_head_attention", "_transformer_encoder_layer_fwd"):
-        signal, *others = leaves(args, torch.Tensor)
-        samples, positions, width = signal.shape
-        weights = [t for t in others if t.dim() == 2 and t.is_floating_point()]
-        count = 2 if family == "_native_multi_head_attention" else 4
-        per_position = sum(weight.numel() for weight in weights[:count]) + 2 * positions * width
-        return int(2 * samples * positions * per_position)
-    tensors = list(leaves(args, torch.Tensor))
-    if family == "mkldnn_rnn_layer_backward":
-        return 2 * PRODUCTS["mkldnn_rnn_layer"](tensors, tensors[0])
-    if family == "mkldnn_rnn_layer":
-        return PRODUCTS[family](tensors, tensors[0])
-    return PRODUCTS[family](tensors, result) if family in ("mv", "addmv", "addbmm") else 0
+def flops_of(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> int:
+    packet = getattr(op, "overloadpacket", op)
+    if own := _FORMULAS.get(packet.__name__):
+        return int(own(list(leaves(args, Tensor))))
+    formula = flop_registry.get(packet)
+    return int(formula(*args, **kwargs, out_val=result)) if formula else 0
+
+
+def _attention(tensors: Sequence[Tensor]) -> int:
+    count = sdpa_flop_count if len(tensors) == 3 else sdpa_backward_flop_count
+    # With grouped queries, the keys and values count once for each of the query's heads.
+    return int(count(*((len(t), tensors[0].shape[1], *t.shape[2:]) for t in tensors)))
+
+
+def _grouped(left: Tensor, right: Tensor) -> int:
+    groups = len(left) if left.dim() == right.dim() == 3 else 1
+    return 2 * groups * left.shape[-2] * left.shape[-1] * right.shape[-1]
+
+
+def _fused_layer(tensors: list[Tensor], matrices: int) -> int:
+    (samples, positions, width), others = tensors[0].shape, tensors[1:]
+    weights = [t.numel() for t in others if t.dim() == 2 and t.is_floating_point()]
+    return 2 * samples * positions * (sum(weights[:matrices]) + 2 * positions * width)
+
+
+def _recurrent(tensors: list[Tensor]) -> int:
+    return 2 * prod(tensors[0].shape[:-1]) * sum(t.numel() for t in tensors[1:] if t.dim() == 2)
+
+
+# For the products that torch has no formula for, from their tensors.
+_FORMULAS: dict[str, Callable[[list[Tensor]], int]] = {
+    **dict.fromkeys(_ATTENTIONS, lambda t: _attention(t[:3])),
+    f"{_ATTENTIONS[0]}_backward": lambda t: _attention(t[:4]),
+    **dict.fromkeys(("mv", "addmv"), lambda t: 2 * t[-2].numel()),
+    "addbmm": lambda t: 2 * t[-2].numel() * t[-1].shape[-1],
+    "_grouped_mm": lambda t: _grouped(*t[:2]),
+    "_native_multi_head_attention": lambda t: _fused_layer(t, 2),
+    "_transformer_encoder_layer_fwd": lambda t: _fused_layer(t, 4),
+    **dict.fromkeys(("_cudnn_rnn", "miopen_rnn"), _recurrent),
+    # The matrices after the two weights are states, or stand in for missing biases.
+    "mkldnn_rnn_layer": lambda t: _recurrent(t[:3]),
+    "mkldnn_rnn_layer_backward": lambda t: 2 * _recurrent(t[:3]),
+}

@@ -11,12 +11,13 @@ from gradcost.engine.curvature.check import check_blocks, spec_for_check
 from gradcost.engine.curvature.evaluation import Evaluation
 from gradcost.engine.curvature.forward import laid_out_like
 from gradcost.engine.curvature.newton import passes_for_step, take_step
-from gradcost.engine.job import NO_ROOM_TO_CHECK, Bench, Verdict
+from gradcost.engine.job import Bench, Verdict
 from gradcost.engine.measure.recorder import claim_gradients, scope, span_for_module
 from gradcost.engine.models import Workload, build_workload
 from gradcost.engine.out_of_memory import unless_out_of_memory
 from gradcost.engine.training.loop import Measurement
 from gradcost.engine.training.step import Step
+from gradcost.engine.verify.compare import NO_ROOM_TO_CHECK
 from gradcost.profile import BlockSummary, Check, HbpSummary
 from gradcost.spec import Spec
 from gradcost.spec.strategies import Hbp

@@ -14,11 +14,12 @@ from gradcost.engine.curvature.samples.budget import Slicing, least_size, needs_
 from gradcost.engine.curvature.samples.check import check_quantities
 from gradcost.engine.curvature.samples.compute import compute, require_running_statistics
 from gradcost.engine.curvature.samples.results import QuantityResults
-from gradcost.engine.job import NO_ROOM_TO_CHECK, Bench, Verdict
+from gradcost.engine.job import Bench, Verdict
 from gradcost.engine.models import Workload, build_workload
 from gradcost.engine.out_of_memory import unless_out_of_memory
 from gradcost.engine.training.loop import Measurement
 from gradcost.engine.training.step import Step
+from gradcost.engine.verify.compare import NO_ROOM_TO_CHECK
 from gradcost.errors import BudgetError
 from gradcost.profile import ParameterPath, QuantitiesSummary
 from gradcost.spec import Spec

@@ -14,7 +14,7 @@ from torch import Tensor
 from gradcost.engine.models import Workload
 from gradcost.engine.training.slices import Slice, first_axis, rows_of, weighted
 from gradcost.engine.verify.determinism import NoDropout
-from gradcost.engine.verify.generators import all_randomness
+from gradcost.engine.verify.generators import RandomState, all_generators
 
 # Also for float64, since libraries take such a model's loss in float32.
 _TOLERANCE = 1e-5
@@ -44,9 +44,9 @@ class Totals:
 
 def against_whole(workload: Workload, of_slices: Tensor) -> Totals | None:
     """None if a loss is not finite, or if chance or the model's state may have parted them."""
-    before = all_randomness(workload.model, of_slices.device)
+    before = RandomState(all_generators(workload.model, of_slices.device))
     whole, total = float(_loss(workload)), float(of_slices)
-    has_drawn = all_randomness(workload.model, of_slices.device) != before
+    has_drawn = before.has_moved()
     if not (isfinite(whole) and isfinite(total)):
         return None
     tolerance = _tolerance(workload, of_slices)

@@ -65,10 +65,7 @@ class Step:
                 return loss if self._scaler is None else self._scaler.scale(loss)
 
     def clear_gradients(self) -> None:
-        self.workload.modules().zero_grad(set_to_none=True)
-        for tensor in self.workload.tensors():
-            if tensor.is_leaf:
-                tensor.grad = None
+        self.workload.clear_gradients()
 
     def anywhere(self, condition: bool) -> bool:
         """Whether it holds in any of the processes that run this step together."""

@@ -1,4 +1,4 @@
-"""Take chance out of a step, so that two ways of running it can be compared."""
+"""Take the randomness out of a step, so that two ways of running it can be compared."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from gradcost.engine.ops.eager_mode import EagerMode
-from gradcost.engine.verify.generators import generators_of, saved_randomness
+from gradcost.engine.verify.generators import RandomState, all_generators, of_torch
 
 # Where each function that drops out takes its rate: by position, and by name.
 _RATES = {
@@ -42,7 +42,7 @@ class _SameDraws(EagerMode):
     def __init__(self, model: torch.nn.Module, device: torch.device) -> None:
         super().__init__()
         torch.manual_seed(0)
-        self._rewind = saved_randomness(device, generators_of(model), of_python=False)
+        self._rewind = RandomState(of_torch(all_generators(model, device))).rewind
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -13,6 +13,59 @@ from torch.utils._pytree import tree_leaves
 
 # Of any of the three. NumPy need not be installed.
 Generator = Any
+
+
+class RandomState:
+    """Some generators as they are now. As a `with` block, it rewinds them at its end."""
+
+    def __init__(self, generators: Iterable[Generator]) -> None:
+        self._saved = [(generator, _accessors(generator)[0]()) for generator in generators]
+
+    def rewind(self) -> None:
+        for generator, state in self._saved:
+            _accessors(generator)[1](state)
+
+    def has_moved(self) -> bool:
+        return any(_plain(state) != _plain(_accessors(g)[0]()) for g, state in self._saved)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.rewind()
+
+
+@contextmanager
+def drawing_from(generator: torch.Generator, state: torch.Generator) -> Iterator[None]:
+    """`state` is a `clone_state`. Unlike a `RandomState`, that holds no tensor during the block."""
+    current = generator.clone_state()
+    generator.set_state(state.get_state())
+    try:
+        yield
+    finally:
+        generator.set_state(current.get_state())
+
+
+def all_generators(model: nn.Module, device: torch.device) -> list[Generator]:
+    """The default ones, and those that are attributes of the model's modules."""
+    return [*defaults_of_torch(device), *defaults_of_python(), *generators_of(model)]
+
+
+def of_torch(generators: Iterable[Generator]) -> list[Generator]:
+    return [generator for generator in generators if isinstance(generator, torch.Generator)]
+
+
+def unseen_by_torch(model: nn.Module) -> list[Generator]:
+    every = [*defaults_of_python(), *generators_of(model)]
+    return [generator for generator in every if not isinstance(generator, torch.Generator)]
+
+
+def generators_of(model: nn.Module) -> list[Generator]:
+    numpy = sys.modules.get("numpy.random")
+    kinds = (torch.Generator, *((numpy.RandomState, numpy.Generator) if numpy else ()))
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    # A subclass of Random may have no state, as SystemRandom has none.
+    return [v for v in attributes if isinstance(v, kinds) or type(v) is random.Random]
 
 
 def defaults_of_torch(device: torch.device) -> list[Generator]:
@@ -23,75 +76,21 @@ def defaults_of_torch(device: torch.device) -> list[Generator]:
     return [torch.default_generator, torch.cuda.default_generators[index]]
 
 
-def generators_of(model: nn.Module) -> list[Generator]:
-    """Those that are attributes of its modules."""
-    numpy = sys.modules.get("numpy.random")
-    kinds = (torch.Generator, *((numpy.RandomState, numpy.Generator) if numpy else ()))
-    attributes = (value for module in model.modules() for value in vars(module).values())
-    # A subclass of Random may have no state, as SystemRandom has none.
-    return [v for v in attributes if isinstance(v, kinds) or type(v) is random.Random]
-
-
-def saved_randomness(
-    device: torch.device, generators: Iterable[Generator] = (), of_python: bool = True
-) -> Callable[[], None]:
-    """Returns a function that rewinds to now. Without `of_python` it rewinds only torch's."""
-    every = [*defaults_of_torch(device), *_defaults_of_python(), *generators]
-    return _saved(g for g in every if of_python or isinstance(g, torch.Generator))
-
-
-def saved_python_randomness(model: nn.Module) -> Callable[[], None]:
-    return _saved(_unseen_by_torch(model))
-
-
-@contextmanager
-def randomness_kept(device: torch.device, generators: Iterable[Generator] = ()) -> Iterator[None]:
-    rewind = saved_randomness(device, generators)
-    try:
-        yield
-    finally:
-        rewind()
-
-
-def python_randomness(model: nn.Module) -> list[object]:
-    """It changes with every draw that torch does not see."""
-    states = [_state_of(generator)[0] for generator in _unseen_by_torch(model)]
-    return [leaf.tobytes() if hasattr(leaf, "tobytes") else leaf for leaf in tree_leaves(states)]
-
-
-def all_randomness(model: nn.Module, device: torch.device) -> list[object]:
-    """It changes with every draw."""
-    every = [*defaults_of_torch(device), *generators_of(model)]
-    of_torch = [g.get_state().tolist() for g in every if isinstance(g, torch.Generator)]
-    return [*of_torch, *python_randomness(model)]
-
-
-def _saved(generators: Iterable[Generator]) -> Callable[[], None]:
-    saved = [*map(_state_of, generators)]
-
-    def rewind() -> None:
-        for state, set_state in saved:
-            set_state(state)
-
-    return rewind
-
-
-def _unseen_by_torch(model: nn.Module) -> list[Generator]:
-    every = [*_defaults_of_python(), *generators_of(model)]
-    return [generator for generator in every if not isinstance(generator, torch.Generator)]
-
-
-def _defaults_of_python() -> list[Generator]:
+def defaults_of_python() -> list[Generator]:
     """The modules have the methods of their default generators."""
     # NumPy imports its `random` on first use, which may be in the step.
     numpy = sys.modules.get("numpy")
     return [random, numpy.random] if numpy else [random]
 
 
-def _state_of(generator: Generator) -> tuple[Any, Callable[[Any], object]]:
-    """And the function that sets it."""
+def _accessors(generator: Generator) -> tuple[Callable[[], Any], Callable[[Any], object]]:
     if hasattr(generator, "getstate"):
-        return generator.getstate(), generator.setstate
+        return generator.getstate, generator.setstate
     if hasattr(generator, "get_state"):
-        return generator.get_state(), generator.set_state
-    return generator.bit_generator.state, partial(setattr, generator.bit_generator, "state")
+        return generator.get_state, generator.set_state
+    bits = generator.bit_generator
+    return partial(getattr, bits, "state"), partial(setattr, bits, "state")
+
+
+def _plain(state: object) -> list[object]:
+    return [leaf.tolist() if hasattr(leaf, "tolist") else leaf for leaf in tree_leaves(state)]

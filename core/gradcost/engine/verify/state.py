@@ -1,141 +1,70 @@
-"""Put back what a step changed, so that planning leaves no trace and a step can be run twice."""
+"""Run a model, and leave it as it was."""
 
 import copy
-import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
-from gradcost.engine.ops.eager_mode import EagerMode
-from gradcost.engine.techniques.checkpoint.runtime import private
-from gradcost.engine.techniques.checkpoint.runtime.ops import op_of
-from gradcost.engine.techniques.checkpoint.runtime.values import bytes_of, copy_of
-from gradcost.engine.verify.generators import (
-    defaults_of_torch,
-    generators_of,
-    saved_python_randomness,
-)
+from gradcost.engine.measure.recorder.private import buffers_of
+from gradcost.engine.verify.generators import RandomState, all_generators
 
 Restore = Callable[[], object]
 
 _CONTAINERS = (list, dict, set, deque, defaultdict, OrderedDict, Counter)
-_SMALL_BYTES = 2**16
+_MOST_COUNTERS = 2**16
 
 
-class State:
-    """Module attributes, random generators, and each tensor that a step is seen to write."""
-
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self.device = device
-        # Those of torch that a step may draw from.
-        self.generators: list[torch.Generator] = []
-        self._model = model
-        # By id, a way to save each thing that was met in a step, and its state when it was met.
-        self._met: dict[int, tuple[Callable[[], Restore], Restore]] = {}
-        for generator in defaults_of_torch(device):
-            self.before_draw(generator)
-        # Compiled code writes unseen. Large buffers of integers are masks and quantised weights.
-        for buffer in filter(private.is_plain, model.buffers()):
-            if buffer.is_floating_point() or buffer.nbytes <= _SMALL_BYTES:
-                self.before_write(buffer)
-
-    def before_draw(self, generator: torch.Generator) -> None:
-        if (key := private.identity_of(generator)) not in self._met:
-            self.generators.append(generator)
-            self._meet(key, partial(_saved_generator, generator))
-
-    def before_write(self, tensor: Tensor) -> None:
-        storage = tensor.untyped_storage()
-        key, met = id(storage), self._met
-        if key not in met:
-            reference = weakref.ref(storage, lambda _: met.pop(key, None))
-            self._meet(key, partial(_saved_storage, reference))
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Find what a pass writes of the modules' own tensors, where there is no survey to."""
-        storages = {id(tensor.untyped_storage()) for tensor in self._owned()}
-        with torch.compiler.set_stance("force_eager"), _Writes(storages, self.before_write):
-            yield
-
-    def saved(self) -> Restore:
-        restores = saved_modules(self._model)
-        restores += [partial(_rebind, tensor, tensor.data) for tensor in self._owned()]
-        now = {key: (save, save()) for key, (save, _) in list(self._met.items())}
-
-        def restore() -> None:
-            for action in restores:
-                action()
-            for key, (save, first) in list(self._met.items()):
-                # What was met later had not changed until then.
-                then = now.get(key)
-                (then[1] if then and then[0] is save else first)()
-
-        return restore
-
-    def _owned(self) -> Iterator[Tensor]:
-        for module in self._model.modules():
-            yield from filter(private.is_plain, private.own_tensors(module))
-
-    def _meet(self, key: int, save: Callable[[], Restore]) -> None:
-        self._met[key] = (save, save())
+@contextmanager
+def undisturbed(model: nn.Module, device: torch.device) -> Iterator[RandomState]:
+    """The block leaves no trace in the model's attributes and buffers, or in any generator."""
+    with ExitStack() as stack:
+        stack.callback(saved_attributes(model, with_hooks=True))
+        stack.enter_context(buffers_spared(model, with_attributes=True))
+        # What autocast keeps of the weights in here may be without gradients, or without values.
+        stack.callback(torch.clear_autocast_cache)
+        yield stack.enter_context(RandomState(all_generators(model, device)))
 
 
-class _Writes(EagerMode):
-    def __init__(self, storages: set[int], before_write: Callable[[Tensor], None]) -> None:
-        super().__init__()
-        self._storages, self._before_write = storages, before_write
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for tensor in op_of(func).written(args, kwargs or {}):
-            if id(private.storage_of(tensor)) in self._storages:
-                self._before_write(tensor)
-        return func(*args, **(kwargs or {}))
-
-
-def saved_modules(model: nn.Module) -> list[Restore]:
-    """All that they hold but the content of their tensors."""
-    own = [each for each in generators_of(model) if isinstance(each, torch.Generator)]
-    generators = [saved_python_randomness(model), *map(_saved_generator, own)]
-    return [*generators, *map(_saved_module, model.modules())]
+@contextmanager
+def buffers_spared(model: nn.Module, with_attributes: bool = False) -> Iterator[None]:
+    """Give the model copies of its buffers. Writing the values back would spoil the graph."""
+    copies: dict[int, Tensor] = {}
+    with ExitStack() as stack:
+        for module in model.modules():
+            attributes = {k: v for k, v in vars(module).items() if isinstance(v, Tensor)}
+            tables = [(buffers_of(module), dict(buffers_of(module).items()))]
+            for table, tensors in tables + [(vars(module), attributes)] * with_attributes:
+                for name, tensor in tensors.items():
+                    stack.callback(table.__setitem__, name, tensor)
+                    if tensor is not None and may_change(tensor) and not tensor.requires_grad:
+                        table[name] = copies.setdefault(id(tensor), tensor.clone())
+        yield
 
 
-def _rebind(tensor: Tensor, data: Tensor) -> None:
-    """Undo `tensor.data = …`, which no dispatcher sees."""
-    if not tensor.is_set_to(data):
-        tensor.data = data
+def may_change(buffer: Tensor) -> bool:
+    # Large buffers of integers are masks and quantised weights.
+    return not nn.parameter.is_lazy(buffer) and (
+        buffer.is_floating_point() or buffer.numel() <= _MOST_COUNTERS
+    )
 
 
-def _saved_generator(generator: torch.Generator) -> Restore:
-    clone = generator.clone_state()
-    return lambda: generator.set_state(clone.get_state())
+def saved_attributes(model: nn.Module, with_hooks: bool = False) -> Restore:
+    """Those of each module, and the items of those that are containers, but no tensor's content.
 
-
-def _saved_storage(reference: "weakref.ref[torch.UntypedStorage]") -> Restore:
-    storage = reference()
-    content = None if storage is None else copy_of(storage).cpu()
-
-    def restore() -> None:
-        # Through the storage, so that no version counter moves.
-        if content is not None and (storage := reference()) is not None:
-            if storage.nbytes() < len(content):
-                storage.resize_(len(content))
-            bytes_of(storage)[: len(content)].copy_(content)
-
-    return restore
-
-
-def _saved_module(module: nn.Module) -> Restore:
-    """Its attributes, and the items of those that are containers, such as its buffers."""
-    containers: list[Any] = [vars(module)]
-    # Hooks come and go around a step, and are no part of its state.
-    containers += [v for k, v in vars(module).items() if type(v) in _CONTAINERS and "hook" not in k]
-    contents = [copy.copy(container) for container in containers]
+    Leave the hooks out where they come and go between the saving and the restoring.
+    """
+    containers: list[Any] = []
+    for module in model.modules():
+        # What a lazy layer finds out in its first call is meant to stay.
+        if not isinstance(module, LazyModuleMixin):
+            own = ((k, v) for k, v in vars(module).items() if type(v) in _CONTAINERS)
+            containers += [vars(module), *(v for k, v in own if with_hooks or "hook" not in k)]
+    contents = [copy.copy(container) if container else () for container in containers]
 
     def restore() -> None:
         for container, content in zip(containers, contents, strict=True):

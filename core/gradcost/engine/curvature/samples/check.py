@@ -6,20 +6,14 @@ roots is used for that, and it costs a few passes however large the model is.
 """
 
 from collections.abc import Iterator
-from math import isfinite
+from math import inf
 
 import torch
 from torch import Tensor
 
-from gradcost.engine.curvature.check import (
-    grad_or_zeros,
-    repeatable,
-    rounding_of,
-    spread,
-    unchecked,
-)
+from gradcost.engine.curvature.check import grad_or_zeros, rounding_of, spread, unchecked, verdict
 from gradcost.engine.curvature.evaluation import evaluate
-from gradcost.engine.curvature.forward import random_state, without_cudnn
+from gradcost.engine.curvature.forward import random_state, same_forward, without_cudnn
 from gradcost.engine.curvature.graph.network import Edge
 from gradcost.engine.curvature.graph.private import kind_of, shape_of
 from gradcost.engine.curvature.graph.probes import require_second_derivatives
@@ -31,6 +25,7 @@ from gradcost.engine.curvature.samples.roots import Draws, root_of
 from gradcost.engine.curvature.samples.slicing import picked, samples_in
 from gradcost.engine.curvature.samples.table import HESSIANS, KRONECKERS
 from gradcost.engine.models.workload import Workload
+from gradcost.engine.verify.compare import difference, worst_of
 from gradcost.errors import CurvatureError
 from gradcost.profile import Check
 from gradcost.spec.strategies import Quantities, Quantity
@@ -56,9 +51,9 @@ def check_quantities(workload: Workload, request: Quantities) -> Check:
         batch.loss_of(batch.with_tensors(Tensor.clone).forward())
     except (RuntimeError, ValueError) as error:
         return unchecked(error)
-    has_drawn = not torch.equal(before, random_state(batch.model))
+    has_drawn = before.has_moved()
     with without_cudnn():
-        with repeatable(batch.model):
+        with same_forward(batch.model):
             results = compute(batch.with_tensors(Tensor.clone), request, slicing, _SEED)
         if has_drawn and results.slice_size < samples:
             return Check(passed=None, max_error=None, note=_OTHER_DRAWS)
@@ -73,25 +68,15 @@ def check_quantities(workload: Workload, request: Quantities) -> Check:
 def _verdict(pairs: list[Pair], eps: float, samples: int) -> Check:
     if not pairs:
         return Check(passed=None, max_error=None, note="The quantities cover no parameter.")
-    scales: dict[Quantity, float] = {}
-    for quantity, _, _, expected in pairs:
-        scales[quantity] = max(scales.get(quantity, 0), float(expected.abs().max()))
-    errors = []
-    for quantity, name, ours, expected in pairs:
-        # An entry that cancels to nothing is all rounding, so it is held against the largest.
-        size = max(float(expected.abs().max()), eps**0.25 * scales[quantity]) or 1
-        errors.append((float((ours - expected).abs().max()) / size, quantity, name))
-    if not all(isfinite(error) for error, *_ in errors):
-        return Check(passed=False, max_error=None, note="An entry is not finite.")
-    error, quantity, name = max(errors)
-    if error > 10 * eps**0.5:
-        note = f"{quantity} of {name} differs from autograd's by {error:.2g} of its size."
-        return Check(passed=False, max_error=error, note=note)
+    found = [difference(f"{q} of {name}", theirs, ours) for q, name, ours, theirs in pairs]
     note = (
         f"On {samples} of the samples, in eval mode, entries of {len({p[1] for p in pairs})} "
         "parameters agree with brute-force autograd."
     )
-    return Check(passed=True, max_error=error, note=note)
+    # In a comparison NaN equals NaN.
+    finite = (bool(ours.isfinite().all()) for _, _, ours, _ in pairs)
+    found = [d if ok else d._replace(error=inf) for d, ok in zip(found, finite, strict=True)]
+    return verdict(*worst_of(found, floor=eps**0.25), eps, note)
 
 
 class _Brute:

@@ -8,7 +8,7 @@ from torch import nn
 
 from gradcost.engine.curvature.backprop import LossFunction, workload_of
 from gradcost.engine.curvature.evaluation import evaluate
-from gradcost.engine.curvature.forward import buffers_spared, plain_arithmetic, random_state
+from gradcost.engine.curvature.forward import plain_arithmetic, random_state
 from gradcost.engine.curvature.graph.private import BatchNorm, version_of
 from gradcost.engine.curvature.samples.budget import Slicing, slicing_for
 from gradcost.engine.curvature.samples.gather import Gathering, Values
@@ -19,6 +19,7 @@ from gradcost.engine.curvature.samples.slicing import SlicedLoss, picked, sample
 from gradcost.engine.curvature.samples.table import KRONECKERS, TABLE
 from gradcost.engine.measure.recorder import scope
 from gradcost.engine.models.workload import Workload
+from gradcost.engine.verify.state import buffers_spared
 from gradcost.errors import CurvatureError
 from gradcost.spec.root import parse_section
 from gradcost.spec.strategies import Quantities, Quantity
@@ -107,7 +108,7 @@ def _in_slices(
         del piece
     assert gathering is not None
     if "kfra" in names and not is_whole:
-        if not torch.equal(before, random_state(workload.model)):
+        if before.has_moved():
             raise CurvatureError(_OTHER_MASKS)
         gathering.factors.add_recursion(evaluate(workload, cut=True))
     with scope("quantities", phase="curvature"):

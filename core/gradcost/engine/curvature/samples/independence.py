@@ -39,7 +39,7 @@ def require_independent_samples(workload: Workload, size: int, suspect: str) -> 
         with same_forward(model), _in_eval_mode(model):
             before = random_state(model)
             first = _run(workload, others, places)
-            if not torch.equal(before, random_state(model)):
+            if before.has_moved():
                 # It draws in eval mode too, so only runs of one shape can be compared.
                 _compare_in_training(workload, others[0], places, suspect)
                 return workload.loss is None

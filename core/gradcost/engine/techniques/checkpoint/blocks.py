@@ -18,7 +18,8 @@ from gradcost.engine.measure.recorder.private import buffers_of, is_compiled
 from gradcost.engine.models.workload import tensors_in
 from gradcost.engine.techniques.checkpoint.obstacles import fingerprint_of
 from gradcost.engine.techniques.checkpoint.runtime import private
-from gradcost.engine.verify.state import Restore, saved_modules
+from gradcost.engine.techniques.checkpoint.state import saved_modules
+from gradcost.engine.verify.state import Restore
 
 _LISTS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _DEEPEST = 7

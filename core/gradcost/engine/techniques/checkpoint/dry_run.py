@@ -14,9 +14,9 @@ from gradcost.engine.techniques.checkpoint.obstacles import nodes_of
 from gradcost.engine.techniques.checkpoint.planner.graph import Graph
 from gradcost.engine.techniques.checkpoint.runtime import private
 from gradcost.engine.techniques.checkpoint.runtime.tape import Choices, Tape
+from gradcost.engine.techniques.checkpoint.state import State
 from gradcost.engine.techniques.checkpoint.survey import Survey
 from gradcost.engine.techniques.checkpoint.timeline import Mark, add_events
-from gradcost.engine.verify.state import State
 from gradcost.errors import SpecError
 
 Loss = Callable[[], Tensor]

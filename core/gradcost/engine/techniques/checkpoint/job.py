@@ -12,7 +12,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from gradcost.engine.job import NO_ROOM_TO_CHECK, Bench, Verdict
+from gradcost.engine.job import Bench, Verdict
 from gradcost.engine.models import Workload, build_workload
 from gradcost.engine.ops import estimating
 from gradcost.engine.out_of_memory import room_on, unless_out_of_memory
@@ -23,6 +23,7 @@ from gradcost.engine.techniques.checkpoint.planning import budget_error, has_laz
 from gradcost.engine.training.loop import Measurement
 from gradcost.engine.training.slices import Slice, first_axis, slices_of
 from gradcost.engine.training.step import Step
+from gradcost.engine.verify.compare import NO_ROOM_TO_CHECK
 from gradcost.errors import SpecError
 from gradcost.profile import Check, CheckpointSummary, Memory
 from gradcost.spec import Spec

@@ -17,6 +17,7 @@ from gradcost.engine.measure.recorder.devices import CUDA_BLOCK_BYTES
 from gradcost.engine.models.workload import tensors_in as tensors_in_output
 from gradcost.engine.ops.costs import seconds_of
 from gradcost.engine.ops.estimating import kind_of
+from gradcost.engine.ops.flops import PRODUCTS, flops_of
 from gradcost.engine.techniques.checkpoint.cells import Cell, Cells
 from gradcost.engine.techniques.checkpoint.heap import Heap
 from gradcost.engine.techniques.checkpoint.obstacles import (
@@ -36,8 +37,8 @@ from gradcost.engine.techniques.checkpoint.runtime.ops import (
 )
 from gradcost.engine.techniques.checkpoint.runtime.saved import Saved, unpack
 from gradcost.engine.techniques.checkpoint.runtime.tape import Choices, Tape
+from gradcost.engine.techniques.checkpoint.state import State
 from gradcost.engine.techniques.checkpoint.timeline import Mark, Span, ours
-from gradcost.engine.verify.state import State
 
 
 class _Save:
@@ -131,26 +132,35 @@ class Survey(Tape):
         results = results if plain else []
         made = [t.untyped_storage() for t in results if id(t.untyped_storage()) not in known]
         self._after(op, node, made, written)
-        self._appraise(op, node, args, inputs, results or written)
+        flops = flops_of(op.func, args, kwargs, result) if results and op.family in PRODUCTS else 0
+        self._appraise(op, node, args, flops, inputs, results or written)
         if made and not op.name.startswith("aten::"):
             self.graph.obstacles.add(f"{op.name} is not one of torch's own ops")
         return result
 
     def _appraise(
-        self, op: Op, node: Node, args: Arguments, inputs: list[Tensor], outputs: list[Tensor]
+        self,
+        op: Op,
+        node: Node,
+        args: Arguments,
+        flops: int,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
     ) -> None:
         # To repeat the op, such an input is copied, and it may be a whole embedding table.
         storages = [tensor.untyped_storage() for tensor in inputs]
         copied_bytes = sum(s.nbytes() for s in storages if id(s) in self._rewritten)
         node.is_pinned |= copied_bytes > sum(self.graph.sizes[value] for value in node.outputs)
         inputs, outputs = [] if op.is_blank or op.fill else inputs, [] if op.is_blank else outputs
-        node.seconds = seconds_of(op.family, op.is_random, inputs, outputs, kind_of(self._device))
+        node.seconds = seconds_of(
+            op.family, op.is_random, flops, inputs, outputs, kind_of(self._device)
+        )
         self.graph.forward_seconds += node.seconds
         if node.is_pinned:
             return
         node.packed_bytes = masks.packed_bytes(op, args) if self._device.type == "cpu" else 0
         if node.packed_bytes or (len(node.outputs) == 1 and batch_norm.has_shortcut(op, args)):
-            node.seconds = seconds_of("copy", False, inputs, outputs, kind_of(self._device))
+            node.seconds = seconds_of("copy", False, 0, inputs, outputs, kind_of(self._device))
 
     def _before(self, op: Op, node: Node, inputs: list[Tensor], written: list[Tensor]) -> None:
         targets = {id(tensor.untyped_storage()) for tensor in written}

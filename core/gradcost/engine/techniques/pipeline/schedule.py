@@ -10,11 +10,9 @@ global order, so none can deadlock, and few buffers are alive at once.
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
-from torch import nn
-
+from gradcost.engine.techniques.pipeline.private import order_of_work
 from gradcost.spec.strategies import Schedule
 
 # Under zero-bubble, `backward` gives only the inputs' gradients, and `weights` the rest.
@@ -52,21 +50,9 @@ class Tick:
 
 
 def orders(schedule: Schedule, stages: int, microbatches: int) -> list[list[Action]]:
-    from torch.distributed import pipelining
-
-    each = 2 if schedule == "interleaved" else 1
-    stand_ins = [
-        SimpleNamespace(
-            num_stages=stages * each,
-            group_size=stages,
-            group_rank=0,
-            stage_index=stages * index,
-            submod=nn.Identity(),
-        )
-        for index in range(each)
-    ]
-    given = stand_ins[0] if schedule in ("gpipe", "1f1b") else stand_ins
-    theirs = getattr(pipelining, _CLASSES[schedule])(given, microbatches).pipeline_order
+    theirs = order_of_work(
+        _CLASSES[schedule], stages, 2 if schedule == "interleaved" else 1, microbatches
+    )
     table = [list(_numbered(theirs[stage])) for stage in range(stages)]
     if schedule == "gpipe":
         # Backward takes the last micro-batch first, so that `except_last` frees it at once.

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from gradcost.engine.techniques.pipeline import private
 from gradcost.engine.techniques.pipeline.state import State
 
 
@@ -40,18 +41,18 @@ def mirror(root: nn.Module, state: State, names: Iterable[str]) -> None:
     for name, slots in state.slots.items():
         for path, holder, key in slots if name in wanted else ():
             original = state.model.get_submodule(path)
-            for kind in ("_parameters", "_buffers"):
+            for kind in private.TABLES:
                 if holder is vars(original)[kind]:
                     own = vars(_shell(root, path))
                     own[kind] = own[kind] if isinstance(own[kind], _Window) else _Window(holder)
                     own[kind].shown.add(key)
-                    own["_non_persistent_buffers_set"] = original._non_persistent_buffers_set
+                    own[private.UNSAVED_BUFFERS] = vars(original)[private.UNSAVED_BUFFERS]
 
 
 def _shell(root: nn.Module, path: str) -> nn.Module:
     module = root
     for name in filter(None, path.split(".")):
-        child = module._modules.get(name) or nn.Module()
-        module._modules[name] = child
+        child = private.children_of(module).get(name) or nn.Module()
+        private.children_of(module)[name] = child
         module = child
     return module

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from gradcost.engine.techniques.pipeline import private
+
 Tensors = dict[str, Tensor]
 
 
@@ -28,7 +30,7 @@ class State:
         self.slots: dict[str, list[Slot]] = {}
         names: dict[int, str] = {}
         for path, module in model.named_modules(remove_duplicate=False):
-            for holder in (module._parameters, module._buffers, vars(module)):
+            for holder in (*map(vars(module).__getitem__, private.TABLES), vars(module)):
                 for key, tensor in holder.items():
                     if isinstance(tensor, Tensor):
                         name = names.setdefault(id(tensor), f"{path}.{key}".lstrip("."))
@@ -80,7 +82,7 @@ class State:
         for module in self.model.modules():
             if isinstance(module, nn.RNNBase):
                 # It keeps a list of its weights, beside the slots.
-                module._init_flat_weights()
+                private.refresh_weights(module)
 
 
 def like(original: Tensor, data: Tensor) -> Tensor:

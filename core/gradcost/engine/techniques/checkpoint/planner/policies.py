@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from gradcost.engine.ops.costs import PRODUCTS
+from gradcost.engine.ops.flops import PRODUCTS
 from gradcost.engine.techniques.checkpoint.planner.graph import Graph
 from gradcost.engine.techniques.checkpoint.planner.layout import Layout
 from gradcost.engine.techniques.checkpoint.planner.segments import Segments

@@ -49,7 +49,7 @@ _FILLS: dict[str, Callable[..., object]] = {
 
 class Op:
     __slots__ = (
-        *("_places", "_written", "call", "family", "fill", "is_batch_norm", "is_blank"),
+        *("_places", "_written", "call", "family", "fill", "func", "is_batch_norm", "is_blank"),
         *("is_random", "is_view", "name", "repeatable", "reshapes", "writes"),
     )
 
@@ -60,6 +60,7 @@ class Op:
         known = namespace == "aten"
         self.name: str = func.name()
         self.family: str = family if known else schema.name
+        self.func = func
         self.call = private.kernel_of(func)
         self.is_view = known and (func.is_view or family in _UNDECLARED_VIEWS)
         self.repeatable = known and family not in _NEVER_REPEATED

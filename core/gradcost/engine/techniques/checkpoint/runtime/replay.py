@@ -11,6 +11,7 @@ from torch import Tensor
 from gradcost.engine.techniques.checkpoint.runtime import private
 from gradcost.engine.techniques.checkpoint.runtime.ops import tensors_in
 from gradcost.engine.techniques.checkpoint.runtime.values import Recipe, Value, View, copy_of
+from gradcost.engine.verify.generators import drawing_from
 from gradcost.errors import CheckpointError
 
 # Sees each value that is made again, with its recipe.
@@ -113,12 +114,8 @@ def _call(recipe: Recipe, bases: list[Tensor]) -> Any:
         return recipe.call(*args, **kwargs)
     if generator is None:
         return recipe.call(*args, **kwargs, generator=state.clone_state())
-    current = generator.clone_state()
-    generator.set_state(state.get_state())
-    try:
+    with drawing_from(generator, state):
         return recipe.call(*args, **kwargs)
-    finally:
-        generator.set_state(current.get_state())
 
 
 def _filled(template: Any, bases: list[Tensor]) -> list[Any]:

@@ -6,6 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from gradcost.engine.techniques.pipeline import private
+from gradcost.engine.verify.state import saved_attributes
+
 _PLAIN = (bool, int, float, str, type(None))
 _CONTAINERS = (list, dict, set)
 
@@ -15,11 +18,8 @@ def digest_of(modules: Iterable[nn.Module]) -> str:
     seen = [
         (
             [value for value in vars(module).values() if type(value) in _PLAIN],
-            [
-                _title(hook)
-                for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-            ],
-            len(module._backward_hooks) + len(module._backward_pre_hooks),
+            [_title(hook) for hook in private.forward_hooks(module)],
+            len(private.backward_hooks(module)),
         )
         for module in modules
     ]
@@ -37,8 +37,9 @@ class Snapshot:
         self._modules = [
             (path, module, dict(vars(module))) for path, module in model.named_modules()
         ]
-        self._contents = [
-            (f"{path}.{key}".lstrip("."), value, value.copy())
+        self.restore = saved_attributes(model, with_hooks=True)
+        self._sizes = [
+            (f"{path}.{key}".lstrip("."), value, len(value))
             for path, _, attributes in self._modules
             for key, value in attributes.items()
             if isinstance(value, _CONTAINERS)
@@ -50,8 +51,10 @@ class Snapshot:
         A model may install hooks on its first call, and note that in a private flag, as those of
         transformers do. Both are undone, so it does that in every export.
         """
-        resized = [name for name, now, before in self._contents if len(now) != len(before)]
-        hooks = [name for name in resized if name.rpartition(".")[2].startswith("_forward_")]
+        resized = [name for name, now, before in self._sizes if len(now) != before]
+        hooks = [
+            name for name in resized if name.rpartition(".")[2].startswith(private.FORWARD_HOOKS)
+        ]
         for name, old, new in self._pairs():
             is_plain = type(old) in _PLAIN and old is not None
             is_flag = hooks and new is True and name.rpartition(".")[2].startswith("_")
@@ -71,14 +74,6 @@ class Snapshot:
             for n, old, new in self._pairs()
             if isinstance(new, Tensor) and not isinstance(old, Tensor)
         }
-
-    def restore(self) -> None:
-        for _, module, attributes in self._modules:
-            vars(module).clear()
-            vars(module).update(attributes)
-        for _, now, before in self._contents:
-            now.clear()
-            now.extend(before) if isinstance(now, list) else now.update(before)
 
     def _pairs(self) -> Iterator[tuple[str, Any, Any]]:
         for path, module, attributes in self._modules:

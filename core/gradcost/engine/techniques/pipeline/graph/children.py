@@ -7,21 +7,19 @@ from torch import Tensor, nn
 
 from gradcost.engine.measure.recorder import Visit
 from gradcost.engine.models.workload import tensors_in
+from gradcost.engine.techniques.pipeline import private
 from gradcost.engine.techniques.pipeline.graph.program import Child, Op, Program, Ref
 from gradcost.engine.techniques.pipeline.nests import take_apart
 from gradcost.engine.techniques.pipeline.state import State
-from gradcost.engine.techniques.pipeline.trial import on_trial
+from gradcost.engine.verify.state import undisturbed
 from gradcost.system.printable import printable
 
 
 def is_chain(model: nn.Module) -> bool:
     """Whether calling the model does nothing but call its children in turn."""
-    hooks = (
-        model._forward_hooks, model._forward_pre_hooks,
-        model._backward_hooks, model._backward_pre_hooks,
-    )  # fmt: skip
+    hooks = private.forward_hooks(model) + private.backward_hooks(model)
     runs_children = getattr(model.forward, "__func__", None) is nn.Sequential.forward
-    return runs_children and not any(hooks) and len(model._modules) > 0
+    return runs_children and not hooks and len(private.children_of(model)) > 0
 
 
 def by_children(state: State, inputs: object, export_error: str) -> Program:
@@ -37,9 +35,9 @@ def by_children(state: State, inputs: object, export_error: str) -> Program:
             args=(Ref(position - 1),) if position else tuple(map(Ref, given)),
             visits=(root, Visit(position + 1, type(child).__name__, printable(name), None)),
         )
-        for position, (name, child) in enumerate(model._modules.items())
+        for position, (name, child) in enumerate(private.children_of(model).items())
     ]
-    with on_trial(state):
+    with undisturbed(model, state.device), torch.no_grad():
         sizes, overwritten = _try(model, nest.filled([t.detach().clone() for t in tensors]))
     changing = {
         name for name, tensor in state.read().items() if not isinstance(tensor, nn.Parameter)
@@ -71,13 +69,13 @@ def _try(model: nn.Module, value: object) -> tuple[list[int], set[int]]:
     """The bytes of each child's output, and the values that a later child writes to."""
     sizes, overwritten = [], set()
     sharing: list[int] = []
-    for position, child in enumerate(model._modules.values()):
+    for position, child in enumerate(private.children_of(model).values()):
         assert child is not None
         before = take_apart(value)[1]
-        versions = [tensor._version for tensor in before]
+        versions = [private.version_of(tensor) for tensor in before]
         sharing.append(position - 1)
         value = child(value)
-        if versions != [tensor._version for tensor in before]:
+        if versions != [private.version_of(tensor) for tensor in before]:
             overwritten.update(sharing)
         after = tensors_in(value)
         if not _addresses(before) & _addresses(after):

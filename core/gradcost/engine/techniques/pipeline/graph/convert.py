@@ -28,6 +28,7 @@ from gradcost.engine.techniques.pipeline.graph.program import (
 )
 from gradcost.engine.techniques.pipeline.modes import Modes
 from gradcost.engine.techniques.pipeline.nests import Nest
+from gradcost.engine.techniques.pipeline.private import ASSERT_METADATA
 from gradcost.engine.techniques.pipeline.state import State
 
 aten = torch.ops.aten
@@ -128,7 +129,7 @@ class Converter:
             return self._inline(args[4], args[5:], modes)
         if target is operator.getitem and not isinstance(args[0], Ref):
             return args[0][args[1]]
-        if target is aten._assert_tensor_metadata.default:
+        if target is ASSERT_METADATA:
             return None
         if target in _CASTS and self._is_idle_cast(node, args[0]):
             return args[0]

@@ -12,17 +12,17 @@ from math import prod
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 from torch.utils._pytree import tree_leaves
 
 from gradcost.engine.techniques.pipeline.graph.program import Assign, Form, Op, last_uses, refs_in
+from gradcost.engine.techniques.pipeline.private import NormWithStatistics, storage_id
 
 # These may return their argument itself, or update it, though their schemas do not say so.
 _MAY_ALIAS = ("dropout", "type_as")
 _ONE_OP_LAYERS = {
     name
     for name, kind in vars(nn).items()
-    if isinstance(kind, type) and issubclass(kind, nn.RNNBase | nn.RNNCellBase | _NormBase)
+    if isinstance(kind, type) and issubclass(kind, nn.RNNBase | nn.RNNCellBase | NormWithStatistics)
 }
 _UNDECLARED_WRITES = ("running_mean", "running_var")
 
@@ -98,7 +98,7 @@ def _aliased(op: Op, position: int, fakes: Mapping[int, Any]) -> list[int]:
 
 def _storages(fake: Any) -> set[int]:
     tensors = (leaf for leaf in tree_leaves(fake) if isinstance(leaf, Tensor))
-    return {tensor.untyped_storage()._cdata for tensor in tensors if not tensor.is_sparse}
+    return {storage_id(tensor) for tensor in tensors if not tensor.is_sparse}
 
 
 def cut_points(

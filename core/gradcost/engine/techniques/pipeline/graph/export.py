@@ -15,7 +15,6 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensorMode
 from torch.fx.traceback import preserve_node_meta
 
 from gradcost.engine.measure.recorder.sources import is_users
@@ -25,6 +24,7 @@ from gradcost.engine.techniques.pipeline.graph.convert import Converter
 from gradcost.engine.techniques.pipeline.graph.export_guard import ExportGuard, NotExportableError
 from gradcost.engine.techniques.pipeline.graph.program import Program
 from gradcost.engine.techniques.pipeline.nests import Nest, take_apart
+from gradcost.engine.techniques.pipeline.private import FakeTensorMode
 from gradcost.engine.techniques.pipeline.state import State, like
 
 _OWN_CHECKPOINTS = (

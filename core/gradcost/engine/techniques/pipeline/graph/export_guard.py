@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.fx.traceback import annotate
 from torch.overrides import TorchFunctionMode
@@ -21,15 +20,15 @@ from torch.utils._pytree import tree_leaves
 from gradcost.engine.measure.module_hooks import around_modules
 from gradcost.engine.measure.recorder import Visit
 from gradcost.engine.measure.recorder.sources import Sources
+from gradcost.engine.techniques.pipeline import private
 from gradcost.engine.techniques.pipeline.graph.attributes import Snapshot
-from gradcost.engine.verify.generators import python_randomness
+from gradcost.engine.verify.generators import RandomState, unseen_by_torch
 from gradcost.errors import PipelineError
 from gradcost.system.printable import printable
 
 # The key in a node's `custom` metadata whose value is an index into `places`.
 PLACE = "gradcost"
 
-_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 _GET_DATA, _SET_DATA = (getattr(Tensor.data, name) for name in ("__get__", "__set__"))
 # What export follows is fake. Anything else becomes a constant, which gets no gradient.
 _REAL = (Tensor, nn.Parameter)
@@ -58,7 +57,7 @@ class ExportGuard(TorchFunctionMode):
     @contextmanager
     def watching(self) -> Iterator[None]:
         """The modules' attributes are put back afterwards, as they may hold fake tensors."""
-        snapshot, randomness = Snapshot(self._model), python_randomness(self._model)
+        snapshot, randomness = Snapshot(self._model), RandomState(unseen_by_torch(self._model))
         try:
             with around_modules(self._enter, self._leave), self:
                 yield
@@ -67,7 +66,7 @@ class ExportGuard(TorchFunctionMode):
                     f"it changes the attribute {name}, which export would freeze (if only its "
                     "first call does that, call it once before)"
                 )
-            if python_randomness(self._model) != randomness:
+            if randomness.has_moved():
                 raise NotExportableError(
                     "it draws from Python's or NumPy's random numbers, which export would freeze"
                 )
@@ -102,16 +101,16 @@ class ExportGuard(TorchFunctionMode):
     def _custom_function(self, frame: FrameType | None) -> str | None:
         while frame is not None and frame.f_code.co_filename != self._boundary:
             self.saw_checkpoint |= frame.f_code.co_filename == checkpoint.__file__
-            name = frame.f_locals["cls"].__name__ if frame.f_code is _APPLY else None
-            # Before torch 2.13, that is how `checkpoint` holds its inputs. It has no backward.
-            if name and name != "_NoopSaveInputs":
+            name = frame.f_locals["cls"].__name__ if frame.f_code is private.APPLY else None
+            # That one has no backward.
+            if name and name != private.CHECKPOINT_INPUTS:
                 return str(name)
             frame = frame.f_back
         return None
 
     def _enter(self, module: nn.Module, _: Any) -> None:
         path = self._paths.get(id(module))
-        if module._backward_hooks or module._backward_pre_hooks:
+        if private.backward_hooks(module):
             raise NotExportableError(
                 f"export would lose the backward hook of {path or 'the model'}"
             )

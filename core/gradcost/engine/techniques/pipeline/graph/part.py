@@ -24,6 +24,7 @@ from gradcost.engine.techniques.pipeline.graph.program import (
     last_uses,
     resolved,
 )
+from gradcost.engine.techniques.pipeline.private import children_of
 from gradcost.engine.techniques.pipeline.state import State, Tensors
 
 
@@ -84,7 +85,7 @@ def run_op(op: Op, values: Values, tensors: Tensors, state: State, device: torch
 
 
 def _call_child(target: Child, args: Sequence[Any], tensors: Tensors, state: State) -> Any:
-    child = state.model._modules[target.name]
+    child = children_of(state.model)[target.name]
     assert child is not None
     own = {name: tensors[name] for name in target.state}
     with state.swapped(own):

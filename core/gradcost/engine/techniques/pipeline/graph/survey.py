@@ -22,7 +22,7 @@ from gradcost.engine.techniques.pipeline.graph.part import parts_of, run_op
 from gradcost.engine.techniques.pipeline.graph.program import Child, Op, Program, Ref, Values
 from gradcost.engine.techniques.pipeline.nests import take_apart
 from gradcost.engine.techniques.pipeline.state import State, Tensors, is_trained, lent, like
-from gradcost.engine.verify.generators import generators_of, randomness_kept
+from gradcost.engine.verify.generators import RandomState, all_generators
 
 # The first pass also warms up. Later ones are made while the survey has taken less than this.
 _MOST_PASSES = 5
@@ -43,7 +43,7 @@ class OpCost:
 def survey(program: Program, state: State, inputs: object, device: torch.device) -> list[OpCost]:
     passes: list[list[OpCost]] = []
     started = time.perf_counter()
-    with randomness_kept(device, generators_of(state.model)):
+    with RandomState(all_generators(state.model, device)):
         while len(passes) < _LEAST_PASSES or (
             len(passes) < _MOST_PASSES
             and not estimating.is_on()

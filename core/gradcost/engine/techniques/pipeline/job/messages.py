@@ -11,7 +11,8 @@ import torch
 
 from gradcost.engine.measure.recorder.calls import Call
 from gradcost.engine.techniques.pipeline.cutting import Signature, Variant
-from gradcost.engine.techniques.pipeline.job.check import Difference
+from gradcost.engine.techniques.pipeline.private import OpOverload
+from gradcost.engine.verify.compare import Difference
 from gradcost.profile import Lap, Link, Memory
 from gradcost.wire import Request
 
@@ -66,7 +67,7 @@ class StageReport:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, torch._ops.OpOverload):
+        if isinstance(value, OpOverload):
             return _op_named, (str(value),)
         if isinstance(value, torch.fx.GraphModule):
             raise pickle.PicklingError("A graph module is traced anew when it is read.")

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from gradcost.engine.models import Workload
 from gradcost.engine.out_of_memory import memory_capped, unless_out_of_memory
@@ -19,12 +18,14 @@ from gradcost.engine.techniques.pipeline.job.batch import (
     modes_of,
     strategy_of,
 )
+from gradcost.engine.techniques.pipeline.private import BatchNorm
 from gradcost.engine.techniques.pipeline.state import State, is_trained
-from gradcost.engine.techniques.pipeline.trial import on_trial
 from gradcost.engine.techniques.pipeline.weighting import Weighting
 from gradcost.engine.training.additivity import Totals, against_whole
+from gradcost.engine.verify.compare import plain, save
 from gradcost.engine.verify.determinism import deterministic
-from gradcost.engine.verify.generators import python_randomness
+from gradcost.engine.verify.generators import RandomState, unseen_by_torch
+from gradcost.engine.verify.state import undisturbed
 from gradcost.spec import Spec
 
 _OWN_STATISTICS = "Batch norm normalises each micro-batch by its own statistics, not the batch's."
@@ -64,15 +65,15 @@ def write_reference(
             state.move(state.slots, lambda tensor: tensor.to(device))
             placed = workload.placed(device, None)
             with deterministic(workload.model, device):
-                before = python_randomness(workload.model)
+                before = RandomState(unseen_by_torch(workload.model))
                 results = _results(placed, state, weighting, spec, device)
-                has_drawn = python_randomness(workload.model) != before
-        check.save(results, file)
+                has_drawn = before.has_moved()
+        save({name: plain(tensor) for name, tensor in results.items()}, file)
         dtype = _coarsest_dtype(results, programs, spec)
         notes = [_OWN_STATISTICS] * _has_batch_statistics(workload.model)
         totals = None
         if spec.backward and dtype.itemsize > 2 and not notes:
-            with on_trial(state):
+            with undisturbed(state.model, device), torch.no_grad():
                 totals = unless_out_of_memory(partial(against_whole, placed, results["the loss"]))
         return Reference(list(results), dtype, notes, has_drawn, totals)
 
@@ -106,4 +107,4 @@ def _coarsest_dtype(results: dict[str, Tensor], programs: Programs, spec: Spec) 
 
 
 def _has_batch_statistics(model: nn.Module) -> bool:
-    return any(isinstance(module, _BatchNorm) and module.training for module in model.modules())
+    return any(isinstance(module, BatchNorm) and module.training for module in model.modules())

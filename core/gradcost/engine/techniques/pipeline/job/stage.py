@@ -26,7 +26,6 @@ from gradcost.engine.techniques.pipeline.job.batch import (
     microbatches_of,
     modes_of,
 )
-from gradcost.engine.techniques.pipeline.job.check import Difference
 from gradcost.engine.techniques.pipeline.job.messages import (
     Rank,
     RankRequest,
@@ -38,6 +37,7 @@ from gradcost.engine.techniques.pipeline.job.step import StageStep
 from gradcost.engine.techniques.pipeline.runtime.transport import is_nccl
 from gradcost.engine.techniques.pipeline.weighting import Weighting
 from gradcost.engine.training.loop import Progress, measure
+from gradcost.engine.verify.compare import Difference
 from gradcost.errors import SpecError
 from gradcost.profile import Link
 

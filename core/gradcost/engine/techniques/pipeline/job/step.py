@@ -24,10 +24,11 @@ from gradcost.engine.techniques.pipeline.runtime.runner import Runner
 from gradcost.engine.techniques.pipeline.runtime.sums import anywhere
 from gradcost.engine.techniques.pipeline.runtime.transport import is_nccl
 from gradcost.engine.techniques.pipeline.shell import mirror
-from gradcost.engine.techniques.pipeline.trial import buffers_kept
 from gradcost.engine.techniques.pipeline.weighting import Weighting, warning_of
 from gradcost.engine.training.step import Step
+from gradcost.engine.verify.compare import Difference
 from gradcost.engine.verify.determinism import deterministic
+from gradcost.engine.verify.state import buffers_spared
 from gradcost.profile import Lap, Task
 from gradcost.spec import Optimizer, Spec
 
@@ -106,10 +107,10 @@ class StageStep(Step):
     def line_up(self) -> None:
         distributed.barrier()
 
-    def differences(self) -> list[check.Difference]:
+    def differences(self) -> list[Difference]:
         """From the reference, in a step of its own that leaves nothing behind."""
         state = self._cutting.state
-        with buffers_kept(state):
+        with buffers_spared(state.model, with_attributes=True):
             with deterministic(state.model, self._device):
                 last = self._run(self._new_runner(), None, keeps_output=True)
             with_buffers = not strategy_of(self._spec).deferred_batch_norm

@@ -30,7 +30,7 @@ from gradcost.engine.techniques.pipeline.runtime.messages import Header, Message
 from gradcost.engine.techniques.pipeline.runtime.passes import Messages, Pass, Setup
 from gradcost.engine.techniques.pipeline.state import Tensors, is_trained, lent
 from gradcost.engine.training.optimizers import make_optimizer
-from gradcost.engine.verify.generators import generators_of
+from gradcost.engine.verify.generators import all_generators
 from gradcost.profile import Task
 from gradcost.spec import Optimizer
 from gradcost.spec.strategies import Flow
@@ -147,7 +147,7 @@ class DryRun:
             state=state,
             device=self._device.torch,
             modes=self._modes,
-            generators=generators_of(state.model),
+            generators=all_generators(state.model, self._device.torch),
             batch_norm=DeferredBatchNorm(state) if self._flow.deferred_batch_norm else None,
         )
 

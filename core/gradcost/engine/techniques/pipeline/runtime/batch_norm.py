@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
+from gradcost.engine.measure.recorder.private import buffers_of
+from gradcost.engine.techniques.pipeline.private import BatchNorm
 from gradcost.engine.techniques.pipeline.state import State, Tensors
 
 _BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
@@ -42,14 +43,14 @@ class DeferredBatchNorm(TorchFunctionMode):
         }
         # Each layer, with the names of its buffers, the mean's first.
         self._layers = {
-            layer: [names[id(layer._buffers), key] for key in _BUFFERS]
+            layer: [names[id(buffers_of(layer)), key] for key in _BUFFERS]
             for layer in state.model.modules()
-            if isinstance(layer, _BatchNorm) and layer.training and layer.track_running_stats
+            if isinstance(layer, BatchNorm) and layer.training and layer.track_running_stats
         }
-        self._by_mean: dict[int, _BatchNorm] = {}
-        self._calls: Counter[_BatchNorm] = Counter()
+        self._by_mean: dict[int, BatchNorm] = {}
+        self._calls: Counter[BatchNorm] = Counter()
         # A layer that the model calls twice is updated twice, as it would be on the whole batch.
-        self._moments: dict[tuple[_BatchNorm, int], _Moments] = {}
+        self._moments: dict[tuple[BatchNorm, int], _Moments] = {}
 
     @contextmanager
     def collecting(self, tensors: Tensors) -> Iterator[None]:
@@ -74,7 +75,7 @@ class DeferredBatchNorm(TorchFunctionMode):
                     self._collect(layer, args[0].detach())
         return func(*args, **kwargs)
 
-    def _collect(self, layer: _BatchNorm, inputs: Tensor) -> None:
+    def _collect(self, layer: BatchNorm, inputs: Tensor) -> None:
         inputs = inputs.to(torch.promote_types(inputs.dtype, torch.float32))
         variance, mean = torch.var_mean(inputs, [0, *range(2, inputs.dim())], correction=0)
         count = inputs.numel() // inputs.shape[1]

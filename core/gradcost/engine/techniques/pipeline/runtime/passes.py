@@ -15,11 +15,12 @@ from gradcost.engine.techniques.pipeline.graph.part import Part
 from gradcost.engine.techniques.pipeline.graph.program import Values
 from gradcost.engine.techniques.pipeline.modes import Modes
 from gradcost.engine.techniques.pipeline.nests import take_apart
+from gradcost.engine.techniques.pipeline.private import version_of
 from gradcost.engine.techniques.pipeline.runtime.batch_norm import DeferredBatchNorm
 from gradcost.engine.techniques.pipeline.runtime.messages import Message
 from gradcost.engine.techniques.pipeline.runtime.split_backward import backward_to_inputs
 from gradcost.engine.techniques.pipeline.state import State, Tensors
-from gradcost.engine.verify.generators import Generator, randomness_kept, saved_randomness
+from gradcost.engine.verify.generators import Generator, RandomState, of_torch
 from gradcost.errors import PipelineError
 
 # By the index of the part at the other end.
@@ -87,9 +88,12 @@ class Pass:
                 self._checkpoint = _Checkpoint(
                     dict(arrived),
                     {name: _copy(tensors[name]) for name in changing},
-                    saved_randomness(
-                        setup.device, setup.generators, bool(part.program.export_error)
-                    ),
+                    # An exported part draws from torch's generators alone.
+                    RandomState(
+                        setup.generators
+                        if part.program.export_error
+                        else of_torch(setup.generators)
+                    ).rewind,
                     self._versions(arrived),
                 )
                 # Not `no_grad`, under which a model may take other kernels, or other branches.
@@ -118,7 +122,7 @@ class Pass:
                 f"Part {self._part.index} changed its input in place, which it did not do when the "
                 "model was split, so it cannot be recomputed. Set checkpoint to never."
             )
-        with scope("recompute", phase="recompute"), randomness_kept(setup.device, setup.generators):
+        with scope("recompute", phase="recompute"), RandomState(setup.generators):
             checkpoint.rewind()
             self._checkpoint = None
             tensors = setup.state.read(self._part.state) | checkpoint.changing_state
@@ -212,7 +216,7 @@ class Pass:
     def _versions(self, arrived: Messages) -> list[int]:
         tensors = [tensor for message in arrived.values() for tensor in message.tensors]
         return [
-            t._version
+            version_of(t)
             for t in (*tensors, *map(self._inputs.get, self._part.inputs))
             if t is not None
         ]

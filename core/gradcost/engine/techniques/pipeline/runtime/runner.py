@@ -27,7 +27,7 @@ from gradcost.engine.techniques.pipeline.schedule import (
     orders,
     ticks,
 )
-from gradcost.engine.verify.generators import generators_of
+from gradcost.engine.verify.generators import all_generators
 from gradcost.profile import Task
 from gradcost.spec.strategies import Flow, Schedule
 
@@ -44,7 +44,7 @@ class Runner:
         self.sent_bytes = 0
         self._cutting, self._device = cutting, device
         self._tied = TiedWeights(cutting.state, cutting.tied(self.stages), device)
-        self._generators = generators_of(cutting.state.model)
+        self._generators = all_generators(cutting.state.model, device)
         self._headers: dict[Hashable, dict[Transfer, Header]] = {}
 
     def run(

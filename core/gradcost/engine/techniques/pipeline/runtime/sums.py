@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from gradcost.engine.techniques.pipeline.runtime.transport import is_nccl, unprofiled
+from gradcost.engine.techniques.pipeline.private import unprofiled
+from gradcost.engine.techniques.pipeline.runtime.transport import is_nccl
 
 _PIECE_ELEMENTS = 2**20
 

@@ -6,29 +6,18 @@ remember them.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, distributed
 
 from gradcost.engine.measure.recorder import scope
+from gradcost.engine.techniques.pipeline.private import unprofiled
 from gradcost.engine.techniques.pipeline.runtime.messages import Header, Message
 from gradcost.engine.techniques.pipeline.schedule import Action, Transfer
 from gradcost.errors import PipelineError
 
 _HOST = torch.device("cpu")
-
-
-@contextmanager
-def unprofiled() -> Iterator[None]:
-    """A transfer's event lasts until it is waited for, and would enclose the work in between."""
-    torch.autograd._enable_record_function(False)  # type: ignore[attr-defined]
-    try:
-        yield
-    finally:
-        torch.autograd._enable_record_function(True)  # type: ignore[attr-defined]
 
 
 def is_nccl(device: torch.device) -> bool:

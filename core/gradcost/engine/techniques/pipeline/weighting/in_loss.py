@@ -28,7 +28,7 @@ from gradcost.engine.techniques.pipeline.weighting.shares import (
     kept_labels,
     shares,
 )
-from gradcost.engine.verify.generators import randomness_kept
+from gradcost.engine.verify.generators import RandomState, defaults_of_torch
 
 _TOLERANCE = 1e-3
 # Of torch's class losses, by position.
@@ -87,7 +87,7 @@ class LossTrial:
     def _differentiating(self) -> Iterator[None]:
         # The pass around this may be one that saves nothing, to be recomputed.
         saving = saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
-        with randomness_kept(self._tensors[0].device), torch.enable_grad(), saving:
+        with RandomState(defaults_of_torch(self._tensors[0].device)), torch.enable_grad(), saving:
             yield
 
     def _counted(self, index: int) -> Divisor:

@@ -18,7 +18,6 @@ from gradcost.engine.techniques.pipeline.graph.part import run_op
 from gradcost.engine.techniques.pipeline.graph.program import Op, Program, Ref
 from gradcost.engine.techniques.pipeline.nests import take_apart
 from gradcost.engine.techniques.pipeline.state import State
-from gradcost.engine.techniques.pipeline.trial import on_trial
 from gradcost.engine.techniques.pipeline.weighting.shares import (
     Divisor,
     Weights,
@@ -28,6 +27,7 @@ from gradcost.engine.techniques.pipeline.weighting.shares import (
     shares,
 )
 from gradcost.engine.training.slices import first_axis
+from gradcost.engine.verify.state import undisturbed
 
 _MEAN = 1
 _CLASS_LOSSES = ("cross_entropy_loss", "nll_loss_nd", "nll_loss")
@@ -195,7 +195,11 @@ def growth_of(program: Program, state: State, example: Workload) -> dict[int, fl
 
     if sums:
         # Then the growth is not known, which the weights say.
-        with suppress(RuntimeError, ValueError, IndexError), on_trial(state):
+        with (
+            suppress(RuntimeError, ValueError, IndexError),
+            undisturbed(state.model, device),
+            torch.no_grad(),
+        ):
             once, twice = outputs(1), outputs(2)
             growth = {i: float(twice[i] / once[i]) for i in sums if 0 < abs(float(once[i])) < inf}
     return growth

@@ -1,0 +1,77 @@
+"""The private names of torch that pipelines add to the recorder's. Check each release."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._ops import OpOverload
+from torch._subclasses import FakeTensorMode
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.nn.modules.batchnorm import _NormBase as NormWithStatistics
+
+__all__ = ["BatchNorm", "FakeTensorMode", "NormWithStatistics", "OpOverload"]
+
+ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
+# The code of `Function.apply`, and the function by which `checkpoint` held its inputs before 2.13.
+APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
+CHECKPOINT_INPUTS = "_NoopSaveInputs"
+# The attributes of a module: its tables of tensors, the buffers that it does not save, its hooks.
+TABLES = ("_parameters", "_buffers")
+UNSAVED_BUFFERS = "_non_persistent_buffers_set"
+FORWARD_HOOKS = "_forward_"
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    """Unlike `named_children`, this has a child as often as it is there."""
+    return module._modules
+
+
+def forward_hooks(module: nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def backward_hooks(module: nn.Module) -> list[Any]:
+    return [*module._backward_pre_hooks.values(), *module._backward_hooks.values()]
+
+
+def refresh_weights(layer: nn.RNNBase) -> None:
+    layer._init_flat_weights()
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def storage_id(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+@contextmanager
+def unprofiled() -> Iterator[None]:
+    """A transfer's event lasts until it is waited for, and would enclose the work in between."""
+    torch.autograd._enable_record_function(False)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch.autograd._enable_record_function(True)  # type: ignore[attr-defined]
+
+
+def order_of_work(schedule: str, stages: int, parts_each: int, microbatches: int) -> Any:
+    """Each stage's actions by one of torch's schedule classes, which reads little of a stage."""
+    from torch.distributed import pipelining
+
+    stand_ins = [
+        SimpleNamespace(
+            num_stages=stages * parts_each,
+            group_size=stages,
+            group_rank=0,
+            stage_index=stages * index,
+            submod=nn.Identity(),
+        )
+        for index in range(parts_each)
+    ]
+    given = stand_ins[0] if schedule in ("ScheduleGPipe", "Schedule1F1B") else stand_ins
+    return getattr(pipelining, schedule)(given, microbatches).pipeline_order
