@@ -7,14 +7,13 @@ import sys
 import time
 from functools import cache, partial
 
-import torch
-
 from benchmarks.checkpoint_peers import Steps
 from benchmarks.yardstick import cpu_seconds, step_peak_bytes
 from gradcost import plan_checkpoints
+from gradcost.engine.measure.recorder.devices import Cpu
 from gradcost.engine.models import build_workload
-from gradcost.engine.techniques.checkpoint.job import PlannedStep
-from gradcost.engine.training.step import Step
+from gradcost.engine.techniques.table import PARTS
+from gradcost.engine.training.job import Job
 from gradcost.fit import solve
 from gradcost.fit.batches import largest
 from gradcost.launch import ForkServer, Launch
@@ -46,12 +45,13 @@ def every_way(spec, room_bytes, has_batch_norm):
 
 def step_of(spec):
     """As a job runs it, but in this process, so that the ways can be timed in turns."""
-    step = Step(build_workload(Request(spec=spec)), spec, torch.device("cpu"))
+    job = Job(Request(spec=spec), Cpu(), PARTS)
+    step = job.step()
     if spec.strategy.kind == "checkpoint":
         aim = spec.strategy.model_dump(exclude={"kind"}) | {"accumulate": spec.accumulate}
         plan = plan_checkpoints(step.workload.model, partial(step.loss, step.slices[0]), **aim)
-        step = PlannedStep(step.workload, spec, torch.device("cpu"), plan.instructions)
-    return lambda: (step.clear_gradients(), step())
+        step = job.planned(spec.strategy, plan.instructions).step()
+    return lambda: (step.workload.clear_gradients(), step())
 
 
 def winners(runner):

@@ -13,7 +13,7 @@ import gradcost
 from benchmarks import yardstick
 from benchmarks.workloads import built, plain_step
 from gradcost.engine.curvature.backprop import backpropagate, evaluate_for
-from gradcost.spec.strategies import Curvature
+from gradcost.spec.techniques.curvature import Curvature
 
 NEITHER = {"average_input_jacobian": False, "average_parameter_jacobian": False}
 TRAINING_STEPS = 20

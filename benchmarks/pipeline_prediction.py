@@ -17,6 +17,8 @@ from gradcost.engine.measure.recorder.devices import Cpu
 from gradcost.engine.models import Workload
 from gradcost.engine.run import run
 from gradcost.engine.techniques.pipeline.job.planning import Planner
+from gradcost.engine.techniques.table import PARTS
+from gradcost.engine.training.job import Job
 from gradcost.profile import PipelineSummary
 from gradcost.spec import parse_spec
 from gradcost.wire import Request
@@ -132,7 +134,7 @@ def published():
         asked = request(
             {"kind": "zoo", "name": "resnet101"}, {"batch_size": 4}, balance=names, **strategy
         )
-        forecast = Planner(asked, Cpu()).layout(stages, microbatches).forecast
+        forecast = Planner(Job(asked, Cpu(), PARTS)).layout(stages, microbatches).forecast
         costs = [cost.seconds for part in forecast.parts for cost in part.values()]
         plain = sum(own["forward"] + own["backward"] for own in costs) / len(forecast.parts[0])
         return microbatches * plain / forecast.timeline(None)[0]

@@ -11,8 +11,8 @@ from gradcost.errors import GradcostError
 from gradcost.service.broker import Broker
 from gradcost.service.store.migrate import open_database
 from gradcost.settings import Settings
+from gradcost.system.children import when_closed
 from gradcost.system.logs import start_logging
-from gradcost.system.parent_watch import when_closed
 from gradcost.system.redaction import hide_process
 from gradcost_api.app import create_app
 from gradcost_api.context import Context

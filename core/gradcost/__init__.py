@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from gradcost.delta import Delta, compare
     from gradcost.engine.curvature import Block, Blocks, NewtonCG, QuantityResults, hbp, quantities
     from gradcost.engine.measure.recorder import Recording, memory_report, record, scope
+    from gradcost.engine.slicing.microbatches import Microbatch, microbatches
     from gradcost.engine.techniques.checkpoint import CheckpointPlan, plan_checkpoints
     from gradcost.engine.techniques.pipeline import Pipeline, Stage, split
     from gradcost.errors import (
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
         PipelineError,
         RecordingError,
         ServiceError,
+        SlicingWarning,
         SpecError,
     )
     from gradcost.profile import Profile
@@ -41,6 +43,7 @@ __all__ = [
     "Delta",
     "GradcostError",
     "JobFailedError",
+    "Microbatch",
     "NewtonCG",
     "Pipeline",
     "PipelineError",
@@ -49,12 +52,14 @@ __all__ = [
     "Recording",
     "RecordingError",
     "ServiceError",
+    "SlicingWarning",
     "Spec",
     "SpecError",
     "Stage",
     "compare",
     "hbp",
     "memory_report",
+    "microbatches",
     "plan_checkpoints",
     "quantities",
     "read_spec",
@@ -74,6 +79,7 @@ _HOMES = {
     "Delta": "delta",
     "GradcostError": "errors",
     "JobFailedError": "errors",
+    "Microbatch": "engine.slicing.microbatches",
     "NewtonCG": "engine.curvature",
     "Pipeline": "engine.techniques.pipeline",
     "PipelineError": "errors",
@@ -82,12 +88,14 @@ _HOMES = {
     "Recording": "engine.measure.recorder",
     "RecordingError": "errors",
     "ServiceError": "errors",
+    "SlicingWarning": "errors",
     "Spec": "spec",
     "SpecError": "errors",
     "Stage": "engine.techniques.pipeline",
     "compare": "delta",
     "hbp": "engine.curvature",
     "memory_report": "engine.measure.recorder",
+    "microbatches": "engine.slicing.microbatches",
     "plan_checkpoints": "engine.techniques.checkpoint",
     "quantities": "engine.curvature",
     "read_spec": "spec.reader",

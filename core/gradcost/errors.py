@@ -74,6 +74,10 @@ class PipelineError(GradcostError):
     kind = "pipeline_error"
 
 
+class SlicingWarning(UserWarning):
+    """The slices of a batch may not give the whole batch's gradients."""
+
+
 class SourceError(GradcostError):
     """A model's code did not come from the commit that was to be measured."""
 

@@ -61,7 +61,7 @@ def losing(loss="mse", layer="Identity", batch_size=12):
         "sum": partial(functional.mse_loss, reduction="sum"),
         "dice": lambda x, y: 1 - 2 * (x.sigmoid() * y).sum() / (x.sigmoid().sum() + y.sum()),
         "contrastive": lambda x, y: functional.cross_entropy(x @ y.t(), torch.arange(len(x))),
-        "noisy": lambda x, y: functional.mse_loss(x + torch.randn_like(x), y),
+        "noisy": lambda x, y: functional.mse_loss(x + torch.rand(()), y),
         "scheduled": lambda x, y: functional.mse_loss(x, y) * next(calls),
         "of four": lambda x, y: functional.mse_loss(x.view(4, 32), y),
     }
@@ -88,7 +88,7 @@ def losing_by(**args):
         ({"loss": "cancelling"}, {}, True),
         ({"layer": "BatchNorm1d"}, {"eval_mode": True}, True),
         ({"layer": "BatchNorm1d"}, {}, False),
-        ({"loss": "sum"}, {}, False),
+        ({"loss": "sum"}, {}, True),
         ({"loss": "dice"}, {"strategy": "checkpoint"}, False),
         ({"loss": "contrastive"}, {"precision": "bf16", "accumulate": 12}, False),
         ({"loss": "noisy"}, {}, None),
@@ -99,7 +99,7 @@ def losing_by(**args):
 def test_a_job_tells_whether_its_slices_add_up(args, fields, adds_up):
     profile = profile_of(losing_by(**args), **{"accumulate": 3} | fields)
     assert profile.check.adds_up is adds_up
-    assert ("mixes samples" in " ".join(profile.notes)) == (adds_up is False)
+    assert ("do not train what the whole batch does" in " ".join(profile.notes)) == (adds_up is False)
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,6 @@ def test_slices_divide_the_activations_and_run_the_optimizer_once():
     [
         ({"kind": "zoo", "name": "chain"}, {}, "no inputs"),
         (factory("plain"), {}, "has 4 samples"),
-        (factory("ignored_labels"), {"batch_size": 10}, "only ignored labels"),
     ],
 )
 def test_a_batch_that_cannot_be_sliced_is_refused(model, fields, message):

@@ -103,7 +103,7 @@ def test_the_slices_of_a_summed_loss_are_not_weighted():
     norms = []
     for count in (1, 4):
         exec(
-            YOURS + summed + snippet_of(parse_spec(SPEC | {"accumulate": count}), "cpu", True),
+            YOURS + summed + snippet_of(parse_spec(SPEC | {"accumulate": count}), "cpu"),
             names := {},
         )
         names["train_step"](*names["batch"])

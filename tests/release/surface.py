@@ -68,7 +68,7 @@ def _described(thing, seen):
 def _class_facts(kind, seen):
     name = kind.__name__
     if issubclass(kind, Exception):
-        yield f"error {name} has the kind {kind.kind}"
+        yield f"error {name} has the kind {getattr(kind, 'kind', None)}"
         yield from (f"error {name} is a {base.__name__}" for base in kind.__mro__[1:-2])
     if name in ("Client", "NewtonCG", "Pipeline") or issubclass(kind, Exception):
         yield from _call_facts(name, kind.__init__, seen)

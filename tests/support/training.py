@@ -11,7 +11,7 @@ from gradcost.engine.models.workload import Workload
 from gradcost.engine.techniques.checkpoint.dry_run import DryRun
 from gradcost.engine.techniques.checkpoint.plan import Instructions
 from gradcost.engine.techniques.checkpoint.planning import plan_step
-from gradcost.spec.strategies import Checkpoint
+from gradcost.spec.techniques.checkpoint import Checkpoint
 
 
 class Trainee:

@@ -7,8 +7,8 @@ import sys
 from gradcost.errors import GradcostError
 from gradcost.launch.devices import equipment
 from gradcost.settings import Settings
+from gradcost.system.children import when_closed
 from gradcost.system.logs import start_logging
-from gradcost.system.parent_watch import when_closed
 from gradcost.system.redaction import hide_process
 from gradcost_worker.service import Service
 

@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from gradcost.spec.root import Precision
-from gradcost.spec.strategies import Mode, Quantity, Schedule
+from gradcost.spec.techniques.curvature import Mode, Quantity
+from gradcost.spec.techniques.optimizer import OptimizerName
+from gradcost.spec.techniques.pipeline import Schedule
+from gradcost.spec.techniques.precision import PrecisionName
 from gradcost.spec.zoo_table import ZOO
 
 _FLAG = ("false", "true")
@@ -52,8 +54,8 @@ STRATEGIES = {
 STRATEGY = Field("strategy.kind", "Strategy", list(STRATEGIES))
 STEP = [
     Field("batch_size", "Batch size", hint="8"),
-    Field("optimizer", "Optimizer", ("none", "sgd", "adam", "adamw")),
-    Field("precision", "Precision", get_args(Precision)),
+    Field("optimizer", "Optimizer", get_args(OptimizerName)),
+    Field("precision", "Precision", get_args(PrecisionName)),
     Field("device", "Device", ("auto", "cpu", "cuda")),
     Field("estimate", "Only estimate", _FLAG),
     Field("name", "Name", hint="made from the model"),

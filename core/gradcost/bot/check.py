@@ -15,7 +15,6 @@ from gradcost.bot.specs import SpecFile, from_root, paired
 from gradcost.bot.trees import Tree, base_tree, working_tree
 from gradcost.bot.verdict import ACCEPTING_LABEL, Outcome, Result, Verdict
 from gradcost.errors import SettingError
-from gradcost.spec.strategies import Pipeline
 
 Pair = tuple[SpecFile | None, SpecFile | None]
 
@@ -122,12 +121,10 @@ def _lacking(results: list[Result]) -> list[str]:
 
 def _unsteady(pairs: list[Pair]) -> list[str]:
     return [
-        f"{file.name} is cut by time, so its bytes can differ from run to run. Balance it by size."
+        f"{file.name} {technique.unsteadiness}"
         for _, file in pairs
-        if file
-        and file.spec
-        and isinstance(file.spec.strategy, Pipeline)
-        and file.spec.strategy.balance == "time"
+        for technique in (file.spec.techniques if file and file.spec else ())
+        if file and technique.unsteadiness
     ]
 
 

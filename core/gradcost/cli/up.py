@@ -1,13 +1,11 @@
 """`gradcost up`: the API and a worker as two child processes that stop together."""
 
 import signal
-import socket
 import subprocess
 import sys
-import time
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 
 from gradcost.cli.data import settings_of
 from gradcost.cli.parts import api_command, listen, worker_command
@@ -15,6 +13,7 @@ from gradcost.client import Client
 from gradcost.errors import ServiceError
 from gradcost.service.store import workers
 from gradcost.service.store.migrate import open_database
+from gradcost.system.children import Children
 from gradcost.system.redaction import hide_process
 
 _STOP_SECONDS = 20
@@ -41,54 +40,25 @@ def up(options: Namespace) -> int:
             signal.signal(number, signal.default_int_handler)
     api = api_command(listener) + ["--no-code-workers"] * (not options.allow_code)
     worker = [*worker_command(options), "--sole"]
-    with suppress(KeyboardInterrupt), _running([api, worker], listener) as parts:
+    with suppress(KeyboardInterrupt), Children(grace_seconds=_STOP_SECONDS) as parts:
+        with listener:
+            for command, shared in ((api, [listener.fileno()]), (worker, [])):
+                parts.spawn([*command, "--exit-with-stdin"], stdin=subprocess.PIPE, pass_fds=shared)
         if _comes_up(url, parts, lambda: any(w.id not in others for w in workers.alive(database))):
             database.close()
             where = database.url.database if database.is_sqlite else database
             print(_BANNER.format(url=url, database=where), flush=True)
-        while all(part.poll() is None for part in parts):
-            time.sleep(0.1)
+        ended = parts.first_ended()
         print("gradcost: a part of the service has ended, so the rest stops too.", file=sys.stderr)
-        return 2 if any(part.poll() == 2 for part in parts) else 1
+        return 2 if ended and ended.status == 2 else 1
     return 0
 
 
-@contextmanager
-def _running(
-    commands: Sequence[list[str]], listener: socket.socket
-) -> Iterator[list[subprocess.Popen[bytes]]]:
-    """Each part stops when its stdin closes, which also happens if this process is killed."""
-    parts: list[subprocess.Popen[bytes]] = []
-    try:
-        with listener:
-            for command in commands:
-                part = subprocess.Popen(
-                    [*command, "--exit-with-stdin"],
-                    stdin=subprocess.PIPE,
-                    pass_fds=[] if parts else [listener.fileno()],
-                    start_new_session=True,
-                )
-                parts.append(part)
-        yield parts
-    finally:
-        for part in parts:
-            assert part.stdin
-            part.stdin.close()
-        for part in parts:
-            try:
-                part.wait(_STOP_SECONDS)
-            except subprocess.TimeoutExpired:
-                part.kill()
-
-
-def _comes_up(
-    url: str, parts: list[subprocess.Popen[bytes]], has_worker: Callable[[], bool]
-) -> bool:
+def _comes_up(url: str, parts: Children, has_worker: Callable[[], bool]) -> bool:
     with Client(url, patience_seconds=0) as client:
-        while all(part.poll() is None for part in parts):
+        while not parts.first_ended(0.05):
             with suppress(ServiceError):
                 client.request("GET", "/healthz", timeout=1)
                 if has_worker():
                     return True
-            time.sleep(0.05)
     return False

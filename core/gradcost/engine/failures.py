@@ -54,11 +54,8 @@ def _way_out(request: wire.Request) -> str:
         return "The estimate itself does not fit on this machine."
     limit = limit_on(device_of(request.spec).torch, request)
     room = f"the {format_bytes(limit)} that it may use" if limit else "the device's memory"
-    ways = "a smaller batch or model, or a lower precision"
-    if request.spec.strategy.kind == "quantities":
-        ways += ", or a step_budget that fits"
-    elif request.spec.strategy.kind == "pipeline":
-        ways += ", or more stages, more micro-batches or strategy.checkpoint"
-    elif request.spec.backward and request.spec.strategy.kind != "hbp":
-        ways += ", or checkpoint to a step_budget that fits"
-    return f"The job does not fit in {room}. Use {ways}."
+    ways = ["a smaller batch or model", "a lower precision"]
+    ways += [
+        way for technique in request.spec.techniques for way in technique.remedies(request.spec)
+    ]
+    return f"The job does not fit in {room}. Use {', or '.join(ways)}."

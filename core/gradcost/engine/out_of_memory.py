@@ -54,10 +54,10 @@ def limit_on(device: torch.device, request: Request) -> int | None:
 
 
 def process_limit(device: torch.device, request: Request) -> int | None:
-    """On a CPU, a pipeline's processes build the whole model, and micro-batches leave the heap
-    full of gaps. There the spec's limit is held against each stage's measured peak instead.
+    """On a CPU, a job's ranks build the whole model, and micro-batches leave the heap
+    full of gaps. There the spec's limit is held against each rank's measured peak instead.
     """
-    is_exempt = device.type == "cpu" and request.spec.strategy.kind == "pipeline"
+    is_exempt = device.type == "cpu" and request.spec.ranks
     return request.host_limit_bytes if is_exempt else limit_on(device, request)
 
 

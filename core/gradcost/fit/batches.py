@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from gradcost.fit.search import Search, pipeline, stage_counts
+from gradcost.fit.search import Search
 from gradcost.fit.trials import Trial, Trials
-
-_Way = Callable[..., Trial | None]
+from gradcost.spec.techniques import SEARCH_ORDER
+from gradcost.spec.techniques.base import Changes, Way
 
 _MOST_SAMPLES = 2**24
 _MOST_GROWTH = 64
@@ -14,49 +14,25 @@ _MOST_GROWTH = 64
 _MOST_RUNS = 3
 
 
-def largest_batches(
-    trials: Trials, search: Search, budget_bytes: int, devices: int, runs: bool
-) -> Iterator[Trial]:
-    def plain(size: int, keep: bool = False) -> Trial | None:
-        return trials.predict(search.common | {"batch_size": size}, keep)
-
-    def lowest(size: int) -> Trial | None:
-        strategy = {"kind": "checkpoint", "step_budget": 1}
-        return trials.predict(search.common | {"batch_size": size, "strategy": strategy}, False)
-
-    def checkpointed(size: int, keep: bool) -> Trial | None:
-        return search.checkpointed({"batch_size": size}, keep=keep)
-
-    def split(stages: int, checkpoint: str) -> _Way:
-        def at(size: int, keep: bool = False) -> Trial | None:
-            strategy = pipeline(stages, min(size, 4 * stages), "size", checkpoint)
-            return trials.predict(search.common | {"batch_size": size, "strategy": strategy}, keep)
-
-        return at
-
-    ways: list[tuple[_Way, _Way]] = [(plain, plain)]
-    if trials.plain.spec.backward:
-        ways.append((lowest, checkpointed))
-    for stages in stage_counts(devices):
-        ways += [(at, at) for at in (split(stages, "never"), split(stages, "always"))]
-    start = trials.plain.spec.batch_size or 1
-    for probe, final in ways:
-        size = largest(partial(_peak_at, probe), start, budget_bytes)
+def largest_batches(trials: Trials, search: Search, runs: bool) -> Iterator[Trial]:
+    budget_bytes, start = search.budget_bytes, search.spec.batch_size or 1
+    for way in [way for technique in SEARCH_ORDER for way in technique.ways_to_grow(search)]:
+        size = largest(partial(_peak_at, way, search.start), start, budget_bytes)
         for _ in range(_MOST_RUNS):
-            trial = final(max(size, 1), True)
-            if trial is None:
+            trial = way(search.start | {"batch_size": max(size, 1)}, True)
+            if not isinstance(trial, Trial):
                 break
             if runs and trial.is_within(budget_bytes):
                 trials.run(trial)
             if size <= 1 or trial.is_within(budget_bytes):
                 break
             size = min(size - 1, size * budget_bytes // (trial.peak_bytes or budget_bytes))
-        yield from filter(None, [trial])
+        yield from [trial] if isinstance(trial, Trial) else []
         start = max(size, 1)
 
 
-def _peak_at(probe: Callable[[int], Trial | None], size: int) -> int | None:
-    trial = probe(size)
+def _peak_at(way: Way, start: Changes, size: int) -> int | None:
+    trial = way(start | {"batch_size": size}, False)
     return trial.peak_bytes if trial else None
 
 

@@ -3,39 +3,35 @@
 from gradcost.fit.trials import Trial, Trials
 
 _UNCHECKED = (
-    "The best takes the loss to be a mean or a sum over samples, which no run has confirmed. "
-    "Slices change a contrastive or a Dice loss."
+    "The best needs its slices to add up to the whole batch, which no run has confirmed. Its code "
+    "tries a few samples in the first step, and warns if they do not."
 )
 
 
 def change_of(trial: Trial, trials: Trials) -> str | None:
-    plain = trials.plain
-    if trial.spec.precision != plain.spec.precision:
-        return "A lower precision rounds more."
-    if _slicing(trial) is None:
-        return None
-    if _has_batch_statistics(plain):
+    changes = (technique.changed_numerics(trials.plain.spec) for technique in trial.spec.techniques)
+    if (change := next(filter(None, changes), None)) or not _is_sliced(trial):
+        return change
+    if _has_batch_statistics(trials.plain):
         return "BatchNorm takes its statistics from each slice of the batch."
-    if False in _findings(trial, trials):
+    if False in _findings(trials):
         return "The losses of the batch's slices do not add up to the whole batch's."
     return None
 
 
 def doubts_about(trial: Trial, trials: Trials) -> list[str]:
-    is_open = _slicing(trial) and trial.spec.backward and True not in _findings(trial, trials)
+    is_open = _is_sliced(trial) and trial.spec.backward and True not in _findings(trials)
     return [_UNCHECKED] if is_open else []
 
 
-def _slicing(trial: Trial) -> str | None:
-    """The two weigh their slices by different rules, so what holds for one need not for both."""
-    if getattr(trial.spec.strategy, "microbatches", 1) > 1:
-        return "microbatches"
-    return "accumulate" if trial.spec.accumulate > 1 else None
+def _is_sliced(trial: Trial) -> bool:
+    return any(technique.slices > 1 for technique in trial.spec.techniques)
 
 
-def _findings(trial: Trial, trials: Trials) -> set[bool | None]:
-    alike = (other for other in trials.every if _slicing(other) == _slicing(trial))
-    return {other.measured.check.adds_up for other in alike if other.measured}
+def _findings(trials: Trials) -> set[bool | None]:
+    """All slices are weighted by one mechanism, so what a run finds holds for the others."""
+    profiles = (trial.measured or trial.predicted for trial in trials.every)
+    return {profile.check.adds_up for profile in profiles if profile}
 
 
 def _has_batch_statistics(plain: Trial) -> bool:

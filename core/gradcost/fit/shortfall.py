@@ -2,19 +2,16 @@
 
 from math import ceil
 
-from gradcost.fit.search import Search, fixed_parts
-from gradcost.fit.trials import Trial, Trials
-from gradcost.spec.fit import Question
+from gradcost.fit.search import Search
+from gradcost.fit.trials import Trial
+from gradcost.spec.techniques import SEARCH_ORDER
+from gradcost.spec.techniques.pipeline import MOST_STAGES
 from gradcost.units import format_bytes
 
-_MOST_STAGES = 64
 
-
-def shortfall(
-    search: Search, trials: Trials, exact: list[Trial], question: Question
-) -> tuple[dict[str, int], list[str]]:
+def shortfall(search: Search, exact: list[Trial]) -> tuple[dict[str, int], list[str]]:
     """The least budget and count of devices, and the words."""
-    budget, parts = question.budget, fixed_parts(trials.plain)
+    budget, parts = search.budget_bytes, search.fixed_parts
     named = {name: f"the {name} ({format_bytes(count)})" for name, count in parts.items() if count}
     if alone := [named[name] for name, count in parts.items() if count > budget]:
         words = [f"On one device, each of these alone is over the budget: {_listed(alone)}."]
@@ -32,7 +29,7 @@ def shortfall(
         f"The least budget that would do is {lowest.peak_bytes:,} bytes "
         f"({format_bytes(lowest.peak_bytes or 0)})."
     )
-    first = max(question.devices + 1, ceil(sum(parts.values()) / budget))
+    first = max(search.devices + 1, ceil(sum(parts.values()) / budget))
     if devices := _least_devices(search, first):
         least["least_devices"] = devices
         words.append(f"A pipeline on {devices} devices would fit this one.")
@@ -43,15 +40,22 @@ def _least_devices(search: Search, first: int) -> int | None:
     """`first` is the fewest that could hold the weights, if they were shared out evenly."""
     low, found = first - 1, None
     for count in (first, ceil(1.5 * first), 3 * first):
-        fits = search.smallest_pipeline_fits(count) if count <= _MOST_STAGES else None
+        fits = _fits_on(search, count) if count <= MOST_STAGES else None
         if fits is not False:
             found = count if fits else None
             break
         low = count
     while found and found - low > 1:
         middle = (low + found) // 2
-        low, found = (low, middle) if search.smallest_pipeline_fits(middle) else (middle, found)
+        low, found = (low, middle) if _fits_on(search, middle) else (middle, found)
     return found
+
+
+def _fits_on(search: Search, devices: int) -> bool | None:
+    """None if the model cannot be spread over so many."""
+    options = (technique.smallest_on(search, devices) for technique in SEARCH_ORDER)
+    found = [search.fits(search.start | option, keep=False) for option in options if option]
+    return True if True in found else False if False in found else None
 
 
 def _listed(items: list[str]) -> str:

@@ -1,5 +1,6 @@
 """From a question to its answer: search, run the best few, and say what came of it."""
 
+from collections import defaultdict
 from itertools import islice
 from math import inf
 
@@ -22,11 +23,11 @@ _CLOSE = 1.25
 
 def solve(question: Question, runner: Runner) -> Fit:
     trials, budget = Trials(question.spec, runner), question.budget
-    search, plain = Search(trials, budget), trials.plain
+    search, plain = Search(trials, question), trials.plain
     if question.max_batch:
-        tried = list(largest_batches(trials, search, budget, question.devices, question.runs > 0))
+        tried = list(largest_batches(trials, search, question.runs > 0))
     else:
-        search.everything(question.devices)
+        search.everything()
         tried = trials.every
     tried.sort(key=lambda trial: trial.cost if trial.predicted else inf)
     if not question.max_batch:
@@ -37,12 +38,12 @@ def solve(question: Question, runner: Runner) -> Fit:
     notes = [*trials.notes, *plain.predicted.notes]
     least: dict[str, int] = {}
     if best is None:
-        least, why = shortfall(search, trials, exact, question)
+        least, why = shortfall(search, exact)
         notes = why + notes
     else:
         unmeasured = [f"{_UNMEASURED} {best.error or ''}".strip()] * (best.measured is None)
         notes = unmeasured + doubts_about(best, trials) + notes
-    sums_loss = bool(plain.predicted.work and plain.predicted.work.sums_loss)
+    notes = _unknown(trials) + notes
     frontier = unbeaten((t.predicted.memory.peak_bytes, t.cost) for t in exact if t.predicted)
     rows = {id(trial): _candidate(trial, frontier, trials, question) for trial in tried}
     return Fit(
@@ -51,12 +52,24 @@ def solve(question: Question, runner: Runner) -> Fit:
         best=rows[id(best)] if best else None,
         candidates=[row for row in rows.values() if not row.changes_numerics],
         alternatives=[row for row in rows.values() if row.changes_numerics],
-        snippet=snippet_of(best.spec, plain.predicted.environment.device, sums_loss)
-        if best
-        else None,
+        snippet=snippet_of(best.spec, plain.predicted.environment.device) if best else None,
         notes=notes,
         **least,
     )
+
+
+def _unknown(trials: Trials) -> list[str]:
+    titles = defaultdict(list)
+    for trial in trials.failed:
+        titles[trial.error].append(
+            trial.title
+            + f", batch {trial.spec.batch_size}"
+            * (trial.spec.batch_size != trials.plain.spec.batch_size)
+        )
+    return [
+        f"These could not be estimated, and may fit: {'; '.join(dict.fromkeys(own))}. {error}"
+        for error, own in titles.items()
+    ]
 
 
 def _run_the_best(trials: Trials, ranked: list[Trial], question: Question) -> None:
@@ -94,7 +107,7 @@ def _candidate(
     return Candidate(
         title=", ".join([trial.title, *extras]),
         spec=trial.spec.model_dump(mode="json"),
-        devices=getattr(trial.spec.strategy, "stages", 1),
+        devices=trial.spec.ranks or 1,
         peak_bytes=predicted.memory.peak_bytes if predicted else None,
         relative_cost=trial.cost / plain.cost if predicted and plain.cost else None,
         measured_peak_bytes=measured.memory.peak_bytes if measured else None,

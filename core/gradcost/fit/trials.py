@@ -1,25 +1,26 @@
 """Predict or run one variation of a spec, each only once."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
-from typing import Any
 
 from gradcost.errors import JobFailedError, SpecError
 from gradcost.launch import Outcome
 from gradcost.launch.memory import default_limit_bytes
 from gradcost.profile import Profile
 from gradcost.spec import Spec, parse_spec
-from gradcost.spec.titles import strategy_title
+from gradcost.spec.techniques import strategy_title
+from gradcost.spec.techniques.base import Changes
 from gradcost.units import format_bytes
 
 # Sees a spec through, after a word on what it is for.
 Runner = Callable[[Spec, str], Outcome]
-Changes = dict[str, Any]
 
 
-@dataclass
+_REFUSALS = ("invalid_spec", "pipeline_error", "checkpoint_error")
+
+
+@dataclass(eq=False)
 class Trial:
     spec: Spec
     predicted: Profile | None = None
@@ -27,6 +28,8 @@ class Trial:
     # The last thing that went wrong, and whether that rules it out.
     error: str | None = None
     has_failed: bool = False
+    # The model cannot be run so, whatever the budget.
+    is_refused: bool = False
     # Others only steered the search.
     is_listed: bool = False
 
@@ -34,6 +37,10 @@ class Trial:
     def peak_bytes(self) -> int | None:
         profile = self.measured or self.predicted
         return profile.memory.peak_bytes if profile else None
+
+    @property
+    def resident_bytes(self) -> int:
+        return self.predicted.memory.resident_bytes if self.predicted else 0
 
     @property
     def cost(self) -> float:
@@ -63,6 +70,8 @@ class Trial:
 class Trials:
     def __init__(self, spec: Spec, runner: Runner) -> None:
         self.notes: list[str] = []
+        # Those whose peak is not known.
+        self.failed: list[Trial] = []
         self._runner = runner
         own = {"strategy": "plain", "accumulate": 1, "estimate": False, "memory_limit": None}
         name = None if spec.has_default_name else spec.name
@@ -81,15 +90,16 @@ class Trials:
             spec = parse_spec(self._base | changes)
         except SpecError:
             return None
-        key = json.dumps(spec.model_dump(mode="json"))
-        if (trial := self._tried.get(key)) is None:
+        if (trial := self._tried.get(key := self._key(spec))) is None:
             trial = self._tried[key] = Trial(spec)
             try:
                 self._predict(trial)
             except JobFailedError as error:
                 trial.error, trial.has_failed = str(error), True
-        trial.is_listed |= keep
-        return trial
+                trial.is_refused = error.kind in _REFUSALS
+                self.failed += [trial] * (not trial.is_refused)
+        trial.is_listed |= keep or trial in self.failed
+        return None if trial.is_refused else trial
 
     def run(self, trial: Trial, again: bool = False) -> bool:
         """False if this machine cannot, which says nothing against the trial."""
@@ -113,7 +123,7 @@ class Trials:
     def _check_room(self, trial: Trial) -> None:
         """Spares the machine a run that would fill it."""
         assert trial.predicted is not None
-        needed = trial.predicted.memory.peak_bytes * getattr(trial.spec.strategy, "stages", 1)
+        needed = trial.predicted.memory.peak_bytes * (trial.spec.ranks or 1)
         if trial.predicted.environment.device == "cpu" and needed > (room := default_limit_bytes()):
             message = f"It needs {format_bytes(needed)}, and there are {format_bytes(room)}."
             raise JobFailedError(message, "out_of_memory")
@@ -134,8 +144,17 @@ class Trials:
             self.notes.append(
                 f"Every candidate really ran. {str(error).partition('. Measure')[0]}."
             )
-        self._tried[json.dumps(trial.spec.model_dump(mode="json"))] = trial
+        assert trial.predicted is not None
+        self._device = trial.predicted.environment.device
+        self._tried[self._key(trial.spec)] = trial
         return trial
+
+    def _key(self, spec: Spec) -> str:
+        """To name the default implementation changes nothing."""
+        how = {"implementation": spec.optimizer.implementation_on(self._device)}
+        return spec.model_copy(
+            update={"optimizer": spec.optimizer.model_copy(update=how)}
+        ).model_dump_json()
 
     def _predict(self, trial: Trial) -> None:
         spec = trial.spec.model_copy(update={"estimate": self._estimates})

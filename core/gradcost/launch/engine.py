@@ -8,11 +8,13 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Self
 
 from gradcost import wire
 from gradcost.launch.server import ForkServer
+from gradcost.system.children import Child, Children
 
 _STOP_SECONDS = 10
 
@@ -55,21 +57,27 @@ class EngineProcess:
         return self
 
     def __exit__(self, *_: object) -> None:
-        os.close(self._parent_pipe)
-        if self.pid is not None and self.exit_status is None:
-            # The monitor does this too, unless it was killed itself.
-            with suppress(OSError):
-                os.killpg(self.pid, signal.SIGKILL)
+        # With its monitor gone, it counts as ended although it may run.
+        self._kill()
         # The device is free for the next job only once this process is gone.
+        Children(Child(self._status, self._kill, partial(os.close, self._parent_pipe))).stop()
         deadline = time.monotonic() + _STOP_SECONDS
-        while self.pid is not None and not self.ended and time.monotonic() < deadline:
-            self.poll(0.1)
         while time.monotonic() < deadline and self.poll(0):
             pass
         for descriptor in list(self._selector.get_map()):
             os.close(descriptor)  # type: ignore[arg-type]
         self._selector.close()
         shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _status(self) -> int | None:
+        self.poll(0)
+        return self.exit_status or 0 if self.ended or self.pid is None else None
+
+    def _kill(self) -> None:
+        """Its monitor does this too, unless that was killed itself."""
+        if self.pid is not None and self.exit_status is None:
+            with suppress(OSError):
+                os.killpg(self.pid, signal.SIGKILL)
 
     def _read_events(self, chunk: bytes) -> None:
         *lines, self._unread = (self._unread + chunk).split(b"\n")

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Self
 
+from gradcost.system.children import Children
+
 
 class ForkServer:
     """With `preload`, jobs start warm. Without it, each imports torch for itself."""
@@ -15,6 +17,7 @@ class ForkServer:
         self.hides_gpus = environment.get("CUDA_VISIBLE_DEVICES") == ""
         # On macOS a process that has loaded the system's frameworks cannot be forked safely.
         self._preload = preload and sys.platform == "linux"
+        self._children = Children()
         self._start()
 
     def fork(self, descriptors: Sequence[int]) -> None:
@@ -28,8 +31,7 @@ class ForkServer:
 
     def close(self) -> None:
         self._connection.close()
-        self._process.kill()
-        self._process.wait()
+        self._children.stop()
 
     def __enter__(self) -> Self:
         return self
@@ -48,11 +50,10 @@ class ForkServer:
             str(theirs.fileno()),
         ]
         with theirs:
-            self._process = subprocess.Popen(
+            self._children.spawn(
                 command + ["--preload"] * self._preload,
                 env=self._environment,
                 stdin=subprocess.DEVNULL,
                 stdout=2,
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,
             )

@@ -20,7 +20,7 @@ from gradcost.profile import Profile
 from gradcost.schema.checkout import Checkout
 from gradcost.schema.job import Failure
 from gradcost.spec import HfModel, Spec
-from gradcost.system.exit_status import describe_exit
+from gradcost.system.children import describe_exit
 from gradcost.units import format_bytes
 
 _TICK_SECONDS = 0.2

@@ -8,6 +8,7 @@ from gradcost.launch.server import ForkServer
 from gradcost.launch.supervise import Launch, Outcome, supervise
 from gradcost.schema.job import Failure
 from gradcost.spec import Spec
+from gradcost.spec.techniques import can_estimate
 from gradcost.units import format_bytes
 
 
@@ -17,7 +18,7 @@ def measure_or_estimate(server: ForkServer, launch: Launch) -> Outcome:
         return supervise(server, launch)
     except JobFailedError as error:
         spec = launch.spec
-        is_estimable = not spec.estimate and spec.strategy.kind not in ("hbp", "quantities")
+        is_estimable = not spec.estimate and can_estimate(vars(spec))
         if error.kind != "out_of_memory" or not is_estimable:
             raise
         failure = Failure.of(error)

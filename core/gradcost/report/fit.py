@@ -28,7 +28,8 @@ def fit_headline(fit: Fit) -> str:
     budget, best = format_bytes(fit.budget_bytes), fit.best
     if best is None:
         unless = " without changing the numerics" * any(row.fits for row in fit.alternatives)
-        return f"Nothing fits in {budget}{unless}."
+        known = " that could be estimated" * any(row.peak_bytes is None for row in fit.candidates)
+        return f"Nothing{known} fits in {budget}{unless}."
     if best.measured_peak_bytes is None:
         return f"Best in {budget}: {best.title}, at about {bytes_cell(best.peak_bytes)}."
     return (
@@ -41,7 +42,7 @@ def _table(title: str, rows: list[Candidate]) -> str:
     cells = [
         (
             row.title,
-            "yes" if row.fits else "no",
+            "yes" if row.fits else "?" if row.peak_bytes is None else "no",
             bytes_cell(row.peak_bytes, True),
             "-" if row.relative_cost is None else f"~{row.relative_cost:.2f}",
             "*" * row.on_frontier,

@@ -3,21 +3,8 @@
 from collections.abc import Mapping
 from typing import TypeVar
 
-from gradcost.profile import (
-    Category,
-    Check,
-    CheckpointSummary,
-    Function,
-    HbpSummary,
-    PipelineSummary,
-    Profile,
-    QuantitiesSummary,
-    Site,
-)
-from gradcost.report.blocks import blocks_table, cost_headline
-from gradcost.report.plan import plan_headline, plan_table
-from gradcost.report.quantities import paths_table, quantities_headline
-from gradcost.report.stages import pipeline_headline, stages_tables
+from gradcost.profile import Category, Check, Function, Profile, Site
+from gradcost.report.strategies import report_of
 from gradcost.report.table import inert, table
 from gradcost.report.totals import Total, by_line, by_module, by_phase, module_title
 from gradcost.units import format_bytes, format_flops, format_seconds
@@ -30,7 +17,8 @@ _BAR = 30
 
 def profile_text(profile: Profile) -> str:
     memory = profile.memory
-    headline, details = _strategy(profile)
+    report, summary = report_of(profile)
+    headline, details = (report.headline(summary), report.table(summary)) if report else ("", "")
     head = [_headline(profile)]
     if headline and profile.estimated:
         head.append(headline.replace(" measured", " estimated"))
@@ -57,24 +45,6 @@ def recording_text(
     )
     parts = [headline, _composition(at_peak), *_rankings(sites, functions, notes)]
     return "\n\n".join(filter(None, parts))
-
-
-def _strategy(profile: Profile) -> tuple[str, str]:
-    """What the strategy did, in a few lines and in a table."""
-    match profile.strategy["kind"]:
-        case "checkpoint":
-            plan = CheckpointSummary.model_validate(profile.strategy)
-            return plan_headline(plan), plan_table(plan)
-        case "hbp":
-            summary = HbpSummary.model_validate(profile.strategy)
-            return cost_headline(summary), blocks_table(summary.blocks)
-        case "quantities":
-            found = QuantitiesSummary.model_validate(profile.strategy)
-            return quantities_headline(found), paths_table(found)
-        case "pipeline":
-            pipeline = PipelineSummary.model_validate(profile.strategy)
-            return pipeline_headline(pipeline), stages_tables(pipeline)
-    return "", ""
 
 
 def _headline(profile: Profile) -> str:

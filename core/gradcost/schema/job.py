@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from gradcost.errors import GradcostError, JobFailedError
 from gradcost.profile import Value
-from gradcost.spec.titles import strategy_title
+from gradcost.spec.techniques import can_estimate, strategy_title
 from gradcost.system.printable import printable
 
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
@@ -58,6 +58,10 @@ class Job(Value):
     @property
     def strategy_title(self) -> str:
         return "fit" if self.kind == "fit" else strategy_title(self.spec)
+
+    @property
+    def can_be_fitted(self) -> bool:
+        return self.kind != "fit" and can_estimate(self.spec)
 
     @property
     def finished(self) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 from gradcost.profile import Value
 from gradcost.schema.job import Hardware, Worker
+from gradcost.spec.techniques import devices_of
 from gradcost.units import format_bytes
 
 DeviceKind = Literal["cuda", "cpu"]
@@ -42,7 +43,7 @@ class Demand(Value):
         return cls(
             device=device,
             needs_code=kind == "python" or "source" in spec,
-            stages=fit_devices or (1 if spec["estimate"] else spec["strategy"].get("stages", 1)),
+            stages=fit_devices or (1 if spec["estimate"] else devices_of(spec)),
             library=_LIBRARY_OF.get(kind),
             memory_bytes=needs.get("memory") or 0,
             device_name=needs.get("device_name") or "",

@@ -8,8 +8,9 @@ from gradcost.spec.models import (
     TorchvisionModel,
     ZooModel,
 )
-from gradcost.spec.root import Optimizer, Spec, parse_spec
-from gradcost.spec.strategies import Plain
+from gradcost.spec.root import Spec, parse_spec
+from gradcost.spec.techniques.checkpoint import Plain
+from gradcost.spec.techniques.optimizer import Optimizer
 
 __all__ = [
     "HfModel",

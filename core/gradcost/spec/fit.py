@@ -8,7 +8,7 @@ from gradcost.spec.document import check_document
 from gradcost.spec.names import RefusalError
 from gradcost.spec.root import Spec, parse_section
 from gradcost.spec.section import Integer, Section, Size
-from gradcost.spec.strategies import Stages
+from gradcost.spec.techniques.pipeline import Stages
 
 
 class Question(Section):
@@ -22,7 +22,7 @@ class Question(Section):
 
     @model_validator(mode="after")
     def _check_spec(self) -> Self:
-        if self.spec.strategy.kind in ("hbp", "quantities"):
+        if not self.spec.strategy.can_estimate:
             raise RefusalError(
                 f"is {self.spec.strategy.kind}, and a fit is for an ordinary step. Remove it.",
                 "spec",

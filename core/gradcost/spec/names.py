@@ -2,7 +2,7 @@
 
 import difflib
 import reprlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 Place = tuple[str | int, ...]
 
@@ -66,3 +66,11 @@ def advice(typed: str, valid: Collection[str]) -> str:
 
 def _folded(name: str) -> str:
     return name.casefold().replace("_", "").replace("-", "").replace(" ", "")
+
+
+def module_names(given: Sequence[object], field: str) -> list[object]:
+    for place, name in enumerate(given):
+        if isinstance(name, float):
+            raise RefusalError(f"was read as the number {name}. Quote it.", field, place)
+    # The children of a Sequential have numbers for names.
+    return [str(name) if type(name) is int else name for name in given]

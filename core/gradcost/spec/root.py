@@ -13,12 +13,13 @@ from gradcost.spec.names import RefusalError, dotted
 from gradcost.spec.needs import Needs
 from gradcost.spec.section import Count, Integer, Number, Section, Size
 from gradcost.spec.source import Source
-from gradcost.spec.strategies import Hbp, Pipeline, Plain, Quantities, Strategy
+from gradcost.spec.techniques import Strategy, techniques_of
+from gradcost.spec.techniques.base import Technique
+from gradcost.spec.techniques.checkpoint import Plain
+from gradcost.spec.techniques.optimizer import Optimizer
+from gradcost.spec.techniques.precision import PrecisionName
 
 S = TypeVar("S", bound=Section)
-
-Precision = Literal["fp32", "fp64", "bf16", "amp-bf16", "amp-fp16"]
-Implementation = Literal["loop", "foreach", "fused"]
 
 MAX_NAME = 200
 _MAX_FAULTS = 10
@@ -42,19 +43,6 @@ LabelKey = Annotated[str, Field(pattern=r"^[^:]{1,100}$")]
 LabelValue = Annotated[str, Field(max_length=400), BeforeValidator(_as_text)]
 
 
-class Optimizer(Section):
-    kind: Literal["none", "sgd", "adam", "adamw"]
-    lr: Annotated[Number, Field(ge=0)] = 1e-3
-    momentum: Annotated[Number, Field(ge=0)] = 0.0
-    implementation: Implementation | None = None
-
-    @model_validator(mode="after")
-    def _check_momentum(self) -> Self:
-        if self.momentum and self.kind != "sgd":
-            raise RefusalError(f"is for sgd, not for {self.kind}. Remove it.", "momentum")
-        return self
-
-
 class Spec(Section):
     """A model, and how to run its step. Validation fills in the defaults."""
 
@@ -66,7 +54,7 @@ class Spec(Section):
     strategy: Strategy = Plain()
     optimizer: Optimizer = Optimizer(kind="none")
     accumulate: Annotated[Count, Field(le=10_000)] = 1
-    precision: Precision = "fp32"
+    precision: PrecisionName = "fp32"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     threads: Annotated[Count, Field(le=1024)] = 1
     eval_mode: bool = False
@@ -85,6 +73,16 @@ class Spec(Section):
     @property
     def needs_code(self) -> bool:
         return isinstance(self.model, PythonModel) or self.source is not None
+
+    @property
+    def techniques(self) -> list[Technique]:
+        """Those that it turns on, in the order in which they are applied."""
+        return [*techniques_of(vars(self)).values()]
+
+    @property
+    def ranks(self) -> int:
+        """The processes that its techniques start. With none, the engine's own runs the step."""
+        return max(technique.ranks for technique in self.techniques)
 
     @property
     def has_default_name(self) -> bool:
@@ -125,78 +123,21 @@ class Spec(Section):
         return self
 
     def _check_combination(self) -> None:
-        if self.estimate and isinstance(self.strategy, Hbp | Quantities):
-            raise RefusalError(
-                f"is for plain, checkpoint and pipeline, and the strategy is {self.strategy.kind}. "
-                "Remove it.",
-                "estimate",
-            )
-        if not self.backward and self.optimizer.kind != "none":
-            raise RefusalError(
-                f"is {self.optimizer.kind}, but backward is false, so it would have no "
-                "gradients. Remove one of the two.",
-                "optimizer",
-            )
-        if not self.backward and self.strategy.kind not in ("plain", "pipeline"):
-            raise RefusalError(
-                f"is {self.strategy.kind}, but backward is false, so it would have nothing to do. "
-                "Remove one of the two.",
-                "strategy",
-            )
-        if isinstance(self.strategy, Hbp | Quantities):
-            self._check_curvature(self.strategy)
-        if isinstance(self.strategy, Pipeline):
-            self._check_pipeline(self.strategy)
-        if self.batch_size is not None and self.accumulate > self.batch_size:
-            raise RefusalError(
-                f"is {self.accumulate}, but the batch has {self.batch_size} samples. "
-                f"Use {self.batch_size} or fewer.",
-                "accumulate",
-            )
+        for field, technique in techniques_of(vars(self)).items():
+            if self.estimate and not technique.can_estimate:
+                raise RefusalError(
+                    f"is true, but the {field} {technique.name} needs values, which an estimate "
+                    "does not compute. Remove it.",
+                    "estimate",
+                )
+            for conflict in technique.conflicts(self):
+                raise conflict
         if (
             isinstance(self.model, PythonModel)
             and self.batch_size
             and "batch_size" in self.model.args
         ):
             raise RefusalError("is also in model.args. Keep one.", "batch_size")
-
-    def _check_pipeline(self, strategy: Pipeline) -> None:
-        if self.accumulate > 1:
-            raise RefusalError(
-                f"is {self.accumulate}, but a pipeline slices the batch itself. "
-                "Remove it, and set strategy.microbatches.",
-                "accumulate",
-            )
-        if self.batch_size is not None and strategy.microbatches > self.batch_size:
-            raise RefusalError(
-                f"is {strategy.microbatches}, but the batch has {self.batch_size} samples. "
-                f"Use {self.batch_size} or fewer.",
-                "strategy",
-                "microbatches",
-            )
-        if self.precision == "amp-fp16" and self.optimizer.kind != "none":
-            raise RefusalError(
-                "is amp-fp16, whose loss scale the stages' optimizers do not share. Use amp-bf16.",
-                "precision",
-            )
-
-    def _check_curvature(self, strategy: Hbp | Quantities) -> None:
-        if self.accumulate > 1:
-            raise RefusalError(
-                f"is {self.accumulate}, but {strategy.kind} takes the batch as a whole. Remove it.",
-                "accumulate",
-            )
-        if isinstance(strategy, Hbp) and strategy.newton and self.optimizer.kind != "none":
-            raise RefusalError(
-                f"is {self.optimizer.kind}, but strategy.newton updates the parameters too. "
-                "Remove one of the two.",
-                "optimizer",
-            )
-        if self.precision == "amp-fp16":
-            raise RefusalError(
-                "is amp-fp16, in which curvature underflows. Use fp32 or amp-bf16.",
-                "precision",
-            )
 
 
 def parse_spec(document: object) -> Spec:

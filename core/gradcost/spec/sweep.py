@@ -10,8 +10,7 @@ from gradcost.errors import SpecError
 from gradcost.spec.document import check_document
 from gradcost.spec.root import MAX_NAME, Name, Spec, parse_section
 from gradcost.spec.section import Count, Section
-from gradcost.spec.strategies import Strategy
-from gradcost.spec.titles import strategy_title
+from gradcost.spec.techniques import Strategy, strategy_title
 
 MOST_JOBS = 256
 

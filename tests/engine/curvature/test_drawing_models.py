@@ -10,7 +10,7 @@ from torch import nn
 from gradcost.engine.curvature.check import check_blocks
 from gradcost.engine.curvature.samples.check import check_quantities
 from gradcost.engine.models import Workload
-from gradcost.spec.strategies import Curvature, Quantities
+from gradcost.spec.techniques.curvature import Curvature, Quantities
 
 
 class Noisy(nn.Linear):

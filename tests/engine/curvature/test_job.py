@@ -13,7 +13,7 @@ from gradcost.engine.curvature.graph.region import KEPT_BENDS
 from gradcost.engine.models import Workload, build_workload
 from gradcost.report.text import profile_text
 from gradcost.spec import parse_spec
-from gradcost.spec.strategies import Curvature
+from gradcost.spec.techniques.curvature import Curvature
 from gradcost.wire import Request
 from tests.support.chains import Apply, chain, with_activation
 from tests.support.measuring import profile_of, result_of, short

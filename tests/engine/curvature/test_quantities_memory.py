@@ -12,13 +12,14 @@ from torch import nn
 import gradcost
 from benchmarks.yardstick import step_peak_bytes
 from gradcost.engine.curvature.samples import sums, terms
+from gradcost.engine.measure.recorder.devices import Cpu
 from gradcost.engine.models import build_workload
 from gradcost.engine.models.zoo import FACTORIES
-from gradcost.engine.techniques.quantities import QuantitiesStep
-from gradcost.engine.training.step import Step
+from gradcost.engine.techniques.table import PARTS
+from gradcost.engine.training.job import Job
 from gradcost.report.text import profile_text
 from gradcost.spec import parse_spec
-from gradcost.spec.strategies import Quantity
+from gradcost.spec.techniques.curvature import Quantity
 from gradcost.wire import Request
 from tests.support.measuring import profile_of, result_of
 from tests.support.specs import MLP
@@ -133,13 +134,13 @@ def test_a_language_model_runs_from_a_spec_within_its_budget():
 def test_a_fused_optimizer_updates_a_channels_last_model_as_in_the_plain_step():
     optimizer = {"kind": "adam", "implementation": "fused"}
     strategy = {"kind": "quantities", "names": "variance"}
-    spec = parse_spec({"model": CONVNET, "strategy": strategy, "optimizer": optimizer})
     states = []
-    for kind in (QuantitiesStep, Step):
-        work = build_workload(Request(spec=spec))
-        work.model.to(memory_format=torch.channels_last)
-        kind(work, spec, torch.device("cpu"))()
-        states.append(work.model.state_dict())
+    for kind in (strategy, "plain"):
+        spec = parse_spec({"model": CONVNET, "strategy": kind, "optimizer": optimizer})
+        step = Job(Request(spec=spec), Cpu(), PARTS).step()
+        step.workload.model.to(memory_format=torch.channels_last)
+        step()
+        states.append(step.workload.model.state_dict())
     torch.testing.assert_close(*states)
 
 

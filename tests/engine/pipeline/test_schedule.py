@@ -9,7 +9,7 @@ from gradcost.engine.techniques.pipeline.predict.forecast import pace_of
 from gradcost.engine.techniques.pipeline.predict.timing import Costs, simulate
 from gradcost.engine.techniques.pipeline.schedule import forward_only, in_flight, orders, ticks
 from gradcost.profile import Lap, Link
-from gradcost.spec.strategies import Flow
+from gradcost.spec.techniques.pipeline import Flow
 
 SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero-bubble"]
 

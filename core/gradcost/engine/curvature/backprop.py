@@ -23,7 +23,7 @@ from gradcost.engine.models.workload import Workload
 from gradcost.engine.verify.state import buffers_spared
 from gradcost.errors import CurvatureError
 from gradcost.spec.root import parse_section
-from gradcost.spec.strategies import Curvature, Mode
+from gradcost.spec.techniques.curvature import Curvature, Mode
 
 LossFunction = Callable[[Any, Any], Tensor]
 

@@ -17,11 +17,11 @@ from gradcost.engine.curvature.graph.network import Edge, edge_of, pull
 from gradcost.engine.curvature.graph.private import dtype_of, shape_of
 from gradcost.engine.models.workload import Workload
 from gradcost.engine.out_of_memory import is_out_of_memory
+from gradcost.engine.slicing.batch import Batch
 from gradcost.engine.verify.compare import Difference, worst_of
 from gradcost.errors import CurvatureError
 from gradcost.profile import Check
-from gradcost.spec import Spec
-from gradcost.spec.strategies import Curvature, Mode
+from gradcost.spec.techniques.curvature import Curvature, Mode
 
 T = TypeVar("T")
 Vectors = dict[str, Tensor]
@@ -33,7 +33,7 @@ _MOST_BLOCKS = 12
 def check_blocks(workload: Workload, curvature: Curvature, device: torch.device) -> Check:
     """`max_error` is the largest error of a product, as a share of that product's norm."""
     if not curvature.exact:
-        workload = _one_sample(workload)
+        workload = Batch(workload).take(range(1))
     try:
         with without_cudnn():
             vectors = _vectors(workload, device)
@@ -60,11 +60,6 @@ def verdict(share: float, worst: Difference, eps: float, agreement: str) -> Chec
         note = f"{worst.name} differs from autograd's by {share:.2g} of its size."
         return Check(passed=False, max_error=share, note=note)
     return Check(passed=True, max_error=share, note=agreement)
-
-
-def spec_for_check(spec: Spec) -> Spec:
-    """Sixteen bits round too coarsely to tell a right result from a wrong one."""
-    return spec.model_copy(update={"precision": "fp64" if spec.precision == "fp64" else "fp32"})
 
 
 def unchecked(error: Exception) -> Check:
@@ -152,11 +147,6 @@ def _vectors(workload: Workload, device: torch.device) -> Vectors:
         for name, p in spread(trainable, _MOST_BLOCKS)
     }
     return {name: vector / vector.norm() for name, vector in vectors.items()}
-
-
-def _one_sample(workload: Workload) -> Workload:
-    size = next((len(tensor) for tensor in workload.tensors() if tensor.dim()), None)
-    return workload.with_tensors(lambda t: t[:1] if t.shape[:1] == (size,) else t)
 
 
 def _size(tensor: Tensor) -> float:

@@ -8,7 +8,7 @@ from gradcost.engine.curvature.blocks.operator import Operator
 from gradcost.engine.curvature.evaluation import Evaluation
 from gradcost.engine.curvature.graph.network import Edge
 from gradcost.engine.curvature.graph.region import Region
-from gradcost.spec.strategies import Mode
+from gradcost.spec.techniques.curvature import Mode
 
 
 def exact_blocks(evaluation: Evaluation, mode: Mode) -> Iterator[Block]:

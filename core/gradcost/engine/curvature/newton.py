@@ -20,7 +20,7 @@ from gradcost.engine.curvature.loss import OutputHessian
 from gradcost.engine.measure.recorder import scope, span_for_module
 from gradcost.errors import CurvatureError
 from gradcost.spec.root import parse_section
-from gradcost.spec.strategies import Curvature, NewtonStep
+from gradcost.spec.techniques.curvature import Curvature, NewtonStep
 
 _DEFAULTS = NewtonStep()
 

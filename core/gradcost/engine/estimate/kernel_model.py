@@ -17,7 +17,7 @@ from gradcost.engine.estimate.extrapolation import along_a_line, smaller_calls, 
 from gradcost.engine.ops import private
 from gradcost.engine.ops.costs import GATHERS, cost_of
 from gradcost.engine.ops.flops import flops_of
-from gradcost.engine.ops.forms import Call, Form, frozen, leaves, thawed
+from gradcost.engine.ops.forms import Call, Form, described, leaves, on_meta
 from gradcost.engine.verify.generators import RandomState
 
 # What one trial may take. They bound an estimate's own memory and time.
@@ -148,29 +148,19 @@ def _is_affordable(call: Call, result: Any, flops: int) -> bool:
 
 
 def _by_shapes(call: Call) -> tuple[Any, int]:
-    # Its meta kernel takes only bfloat16, and its real ones any float.
-    is_grouped = call.family == "_grouped_mm"
-
-    def blank(form: Form) -> Tensor:
-        dtype = torch.bfloat16 if is_grouped and form.dtype.is_floating_point else form.dtype
-        return torch.empty_strided(form.shape, form.strides, dtype=dtype, device="meta")
-
-    args, kwargs = _arguments(call, blank)
-    kwargs |= {"device": "meta"} if "device" in kwargs else {}
-    result = call.op(*args, **kwargs)
-    result = result.to(call.args[0].dtype) if is_grouped else result
-    return _described(result, args, kwargs), flops_of(call.op, args, kwargs, result)
+    result, args, kwargs = on_meta(call)
+    return described(result, args, kwargs), flops_of(call.op, args, kwargs, result)
 
 
 def _tried(call: Call) -> tuple[Any, int]:
     def zeros(form: Form) -> Tensor:
         return torch.zeros(form.span, dtype=form.dtype).as_strided(form.shape, form.strides)
 
-    args, kwargs = _arguments(call, zeros)
+    args, kwargs = call.arguments(zeros)
     with RandomState([torch.default_generator]):
         result, peak_bytes = private.peak_bytes_of(lambda: call.op(*args, **kwargs))
-    described = _described(result, args, kwargs)
-    return described, 0 if "out" in kwargs else max(0, peak_bytes - _new_bytes(described))
+    forms = described(result, args, kwargs)
+    return forms, 0 if "out" in kwargs else max(0, peak_bytes - _new_bytes(forms))
 
 
 def _copied_bytes(call: Call) -> int:
@@ -189,24 +179,6 @@ def _copied_bytes(call: Call) -> int:
 
 def _is_contiguous(form: Form) -> bool:
     return torch.empty_strided(form.shape, form.strides, device="meta").is_contiguous()
-
-
-def _arguments(call: Call, make: Any) -> tuple[list[Any], dict[str, Any]]:
-    return thawed(call.args, make), dict(zip(call.names, thawed(call.keywords, make), strict=True))
-
-
-def _described(result: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    places = {id(t): place for place, t in enumerate(leaves([args, *kwargs.values()], Tensor))}
-
-    def describe(item: Any) -> Any:
-        if isinstance(item, list | tuple):
-            return tuple(map(describe, item))
-        if not isinstance(item, Tensor):
-            return frozen(item)
-        own = {"storage_bytes": item.untyped_storage().nbytes(), "argument": places.get(id(item))}
-        return frozen(item)._replace(**own)
-
-    return describe(result)
 
 
 def _new_bytes(result: Any) -> int:

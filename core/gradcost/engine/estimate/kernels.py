@@ -2,9 +2,8 @@
 
 import sys
 import traceback
-from functools import cache
 from math import inf
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -15,24 +14,13 @@ from gradcost.engine.measure.recorder.marks import work_span
 from gradcost.engine.measure.recorder.sources import Sources
 from gradcost.engine.ops import private
 from gradcost.engine.ops.estimating import State
-from gradcost.engine.ops.forms import Call, Form, frozen, leaves, thawed
+from gradcost.engine.ops.forms import Call, Form, leaves, thawed
+from gradcost.engine.ops.traits import Traits, picked, traits_of, uses_batch_statistics
 from gradcost.errors import EstimateError
 
-# They read nothing of the tensor that they write.
-_OVERWRITING = ("copy_", "fill_", "zero_", "normal_", "uniform_", "random_", "bernoulli_")
 # It only says that no gradient overflowed, as is so in the step that counts.
 _UNSCALING = "_amp_foreach_non_finite_check_and_unscale_"
 _INITIALISERS = torch.nn.init.__file__
-
-
-class _Traits(NamedTuple):
-    family: str
-    depends_on_values: bool
-    any_float: bool
-    is_random: bool
-    # The places and names of the arguments that it writes, and of those that it only writes.
-    written: list[tuple[int, str]]
-    overwritten: list[tuple[int, str]]
 
 
 class Kernels:
@@ -40,6 +28,7 @@ class Kernels:
         # The first one, because the model's code may catch it and carry on along another path.
         self.refusal: EstimateError | None = None
         self.values = Values()
+        state.has_values = self.values.are_real
         self._state, self._kernel_model, self._sources = state, kernel_model, sources
 
     def handle(self, op: Any, *args: Any, **kwargs: Any) -> Any:
@@ -52,7 +41,6 @@ class Kernels:
                     f"{op.name()} takes a sparse or nested tensor, whose values are its shape"
                 )
             if op is torch.ops.aten.lift_fresh.default:  # As after torch.tensor or from_numpy.
-                self.values.made(args[0])
                 return args[0]
             if op.namespace == "c10d":
                 return op(*map(self._to_transfer, args), **kwargs)
@@ -75,52 +63,41 @@ class Kernels:
     def _result(
         self, op: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]
     ) -> tuple[Any, Prediction | None]:
-        traits, values = _traits(op), self.values
-        blanks = _picked(traits.overwritten, args, kwargs)
+        traits, values = traits_of(op), self.values
+        blanks = picked(traits.overwritten, args, kwargs)
         read = [tensor for tensor in tensors if not any(tensor is blank for blank in blanks)]
         is_real = all(map(values.are_real, read))
-        # An instance norm is a batch norm of one sample.
-        if traits.family == "native_batch_norm" and args[5] and len(args[0]) > 1:
-            self._state.has_batch_statistics = True
+        self._state.has_batch_statistics |= uses_batch_statistics(traits, args)
         if traits.depends_on_values:
             if is_real:
-                return self._computed(op, args, kwargs, tensors, blanks), None
+                return self._computed(op, args, kwargs, blanks), None
             if traits.family != "index":
                 return self._unread(traits.family), None
             args = args[0], [part for index in args[1] for part in self._as_positions(index)]
-        arguments = frozen(args, traits.any_float), frozen([*kwargs.values()], traits.any_float)
         try:
-            prediction = self._kernel_model.predict(
-                Call(op, arguments[0], tuple(kwargs), arguments[1])
-            )
+            prediction = self._kernel_model.predict(Call.of(op, args, kwargs, traits.any_float))
         except UnknownError as error:
             if is_real and all(map(is_small, tensors)):
-                return self._computed(op, args, kwargs, tensors, blanks), None
+                return self._computed(op, args, kwargs, blanks), None
             self.refuse(f"nothing tells what {op.name()} gives, because {error}")
         # A mask may be of floats, and then begins with minus infinity.
         is_mask = not all(map(is_small, read)) or any(a == -inf for a in leaves(args, float))
         if is_real and self._is_worth_running(traits, prediction, blanks, is_mask):
-            return self._computed(op, args, kwargs, tensors, blanks), prediction
+            return self._computed(op, args, kwargs, blanks), prediction
         result = self._allocated(prediction, tensors)
         if traits.family != _UNSCALING:
-            for tensor in (*leaves(result, Tensor), *_picked(traits.written, args, kwargs)):
+            for tensor in (*leaves(result, Tensor), *picked(traits.written, args, kwargs)):
                 values.lose(tensor)
         return result, prediction
 
-    def _computed(
-        self, op: Any, args: Any, kwargs: dict[str, Any], given: list[Tensor], blanks: list[Tensor]
-    ) -> Any:
+    def _computed(self, op: Any, args: Any, kwargs: dict[str, Any], blanks: list[Tensor]) -> Any:
         result = op(*args, **kwargs)
-        for tensor in leaves(result, Tensor):
-            is_dense = tensor.layout is torch.strided and not tensor.is_nested
-            if is_dense and not any(tensor is other for other in given):
-                self.values.made(tensor)
         for tensor in blanks:
             self.values.overwritten(tensor)
         return result
 
     def _is_worth_running(
-        self, traits: _Traits, prediction: Prediction, blanks: list[Tensor], is_mask: bool
+        self, traits: Traits, prediction: Prediction, blanks: list[Tensor], is_mask: bool
     ) -> bool:
         forms = list(leaves(prediction.result, Form))
         is_heavy = bool(prediction.flops) or (traits.is_random and len(forms) > 1)
@@ -168,24 +145,3 @@ class Kernels:
             return argument
         self.values.lose(argument)
         return argument.zero_() if is_small(argument) else torch.zeros(1, dtype=torch.uint8)
-
-
-@cache
-def _traits(op: Any) -> _Traits:
-    family, tags = op.overloadpacket.__name__, op.tags
-    arguments = list(enumerate(private.schema_of(op).arguments))
-    written = [(place, a) for place, a in arguments if a.alias_info and a.alias_info.is_write]
-    return _Traits(
-        family=family,
-        depends_on_values=torch.Tag.dynamic_output_shape in tags
-        or torch.Tag.data_dependent_output in tags,
-        any_float=torch.Tag.pointwise in tags or family.startswith("_fused_"),
-        is_random=torch.Tag.nondeterministic_seeded in tags,
-        written=[(place, a.name) for place, a in written],
-        overwritten=[(p, a.name) for p, a in written if a.kwarg_only or family in _OVERWRITING],
-    )
-
-
-def _picked(places: list[tuple[int, str]], args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    picked = [args[place] if place < len(args) else kwargs.get(name) for place, name in places]
-    return list(leaves(picked, Tensor))

@@ -3,17 +3,16 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
+from gradcost.engine.estimate.cuda import workspace_bytes
 from gradcost.engine.estimate.session import EstimatedDevice, kernels_skipped
+from gradcost.engine.measure.recorder.calls import Call
 from gradcost.engine.ops import estimating
 from gradcost.engine.out_of_memory import is_out_of_memory
-from gradcost.engine.training.loop import Figures, Measurement
-from gradcost.engine.training.slices import sums_loss
 from gradcost.errors import EstimateError
-from gradcost.profile import Check, Function, Memory, Phase, PipelineSummary, Profile, Time, Work
+from gradcost.profile import Check, Function, Memory, Phase, Profile, Time, Work
 from gradcost.spec import Spec
 from gradcost.units import format_bytes
 
@@ -48,11 +47,10 @@ def estimate_session(spec: Spec) -> Iterator[EstimatedDevice]:
         ) from error
 
 
-def as_estimate(profile: Profile, measured: Figures, device: EstimatedDevice) -> Profile:
+def as_estimate(profile: Profile, calls: list[Call], sums_loss: bool | None) -> Profile:
     """Call it inside `estimate_session`."""
-    calls, state = measured.calls, estimating.state
+    state = estimating.state
     assert state is not None
-    step = measured.step if isinstance(measured, Measurement) else None
     flops: Counter[Phase] = Counter()
     by_module: Counter[str] = Counter()
     for call in calls:
@@ -64,55 +62,31 @@ def as_estimate(profile: Profile, measured: Figures, device: EstimatedDevice) ->
         flops_by_phase=+flops,
         flops_by_module=by_module,
         relative_cost=profile.time.step_seconds or 0,
-        has_batch_statistics=state.has_batch_statistics if step else None,
-        sums_loss=sums_loss(step.workload) if step else None,
+        has_batch_statistics=None if profile.spec.ranks else state.has_batch_statistics,
+        sums_loss=sums_loss,
     )
     notes = list(profile.notes)
-    if device.target == "cuda":
-        notes.append(_UNVERIFIED.format(format_bytes(device.workspace_bytes)))
+    if state.target == "cuda":
+        notes.append(_UNVERIFIED.format(format_bytes(workspace_bytes(profile.spec.backward))))
         notes += [_CONVOLUTIONS] * any(call.name == "aten::convolution" for call in calls)
     return profile.model_copy(
         update={
             "estimated": True,
-            "environment": profile.environment.model_copy(update={"device": device.target}),
-            "memory": _untimed_memory(profile.memory),
+            "environment": profile.environment.model_copy(update={"device": state.target}),
+            "memory": untimed_memory(profile.memory),
             "time": _NO_TIME,
             "work": work,
-            "check": _NO_CHECK,
-            "strategy": _untimed_strategy(profile.strategy),
-            "functions": _untimed(profile.functions),
+            "check": _NO_CHECK.model_copy(update={"adds_up": profile.check.adds_up}),
+            "functions": untimed(profile.functions),
             "notes": notes,
         }
     )
 
 
-def _untimed(functions: list[Function]) -> list[Function]:
+def untimed(functions: list[Function]) -> list[Function]:
     return [f.model_copy(update={"seconds": None, "self_seconds": None}) for f in functions]
 
 
-def _untimed_memory(memory: Memory) -> Memory:
+def untimed_memory(memory: Memory) -> Memory:
     timeline = [moment.model_copy(update={"seconds": None}) for moment in memory.timeline]
     return memory.model_copy(update={"timeline": timeline})
-
-
-def _untimed_strategy(strategy: dict[str, Any]) -> dict[str, Any]:
-    if strategy["kind"] != "pipeline":
-        return strategy
-    summary = PipelineSummary.model_validate(strategy)
-    stages = [
-        stage.model_copy(
-            update={
-                "memory": _untimed_memory(stage.memory),
-                "functions": _untimed(stage.functions),
-                **dict.fromkeys(("busy_seconds", "idle_seconds")),
-            }
-        )
-        for stage in summary.stages
-    ]
-    untimed: dict[str, Any] = {
-        "bubble": None,
-        "samples_per_second": None,
-        "timeline": [],
-        "simulated": False,
-    }
-    return summary.model_copy(update={"stages": stages, **untimed}).model_dump()

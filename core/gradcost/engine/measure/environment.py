@@ -8,7 +8,7 @@ import torch
 import gradcost
 from gradcost.engine.measure.recorder.devices import Device, device_for
 from gradcost.engine.models.extras import LIBRARIES
-from gradcost.engine.training.optimizers import implementation_of
+from gradcost.engine.ops.estimating import kind_of
 from gradcost.profile import Environment
 from gradcost.spec import Spec
 
@@ -20,7 +20,7 @@ def device_of(spec: Spec) -> Device:
 
 
 def gpu_uuids(spec: Spec) -> list[str]:
-    count = min(getattr(spec.strategy, "stages", 1), torch.cuda.device_count())
+    count = min(spec.ranks or 1, torch.cuda.device_count())
     return [str(torch.cuda.get_device_properties(index).uuid) for index in range(count)]
 
 
@@ -36,7 +36,7 @@ def describe(spec: Spec, device: Device) -> Environment:
         cpu_capability=torch.backends.cpu.get_cpu_capability(),
         cuda=torch.version.cuda if device.torch.type == "cuda" else None,
         threads=torch.get_num_threads(),
-        optimizer_implementation=implementation_of(spec.optimizer, device.torch),
+        optimizer_implementation=spec.optimizer.implementation_on(kind_of(device.torch)),
     )
 
 

@@ -27,6 +27,10 @@ class Workload:
     # Fields of the model's spec whose defaults only the built model can tell.
     resolved: dict[str, Any] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    # What is called with the inputs, if that is not the model itself.
+    call: Callable[..., Any] | None = None
+    # They are shown the output of each forward pass that belongs to the step.
+    observers: tuple[Callable[[Any], object], ...] = ()
 
     @classmethod
     def from_factory(cls, returned: object) -> Self:
@@ -82,11 +86,20 @@ class Workload:
         return self.with_tensors(place)
 
     def forward(self) -> Any:
+        return self.observed(self.run())
+
+    def run(self) -> Any:
+        call = self.model if self.call is None else self.call
         if isinstance(self.inputs, dict):
-            return self.model(**self.inputs)
+            return call(**self.inputs)
         if isinstance(self.inputs, tuple) and not isinstance(self.inputs, PackedSequence):
-            return self.model(*self.inputs)
-        return self.model(self.inputs)
+            return call(*self.inputs)
+        return call(self.inputs)
+
+    def observed(self, output: Any) -> Any:
+        for observer in self.observers:
+            observer(output)
+        return output
 
     def loss_of(self, output: Any) -> Tensor:
         if self.loss is not None:
@@ -100,6 +113,17 @@ class Workload:
             "model: the loss should be one number, but is of {}. Give a "
             "loss(output, target), or pass labels to a model that computes its own.",
         )
+
+
+def has_lazy_layers(model: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers())))
+
+
+def initialise_lazy_layers(workload: Workload) -> None:
+    if has_lazy_layers(workload.model):
+        with torch.no_grad():
+            workload.run()
+        torch.clear_autocast_cache()
 
 
 def one_number(loss: object, complaint: str) -> Tensor:

@@ -9,7 +9,7 @@ This file is what the rest of the engine may ask. `estimate/session.py` turns it
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -26,6 +26,7 @@ class State:
     seconds: float = 0.0
     has_batch_statistics: bool = False
     notes: set[str] = field(default_factory=set)
+    has_values: Callable[[torch.Tensor], bool] = lambda _: True
 
 
 state: State | None = None
@@ -37,6 +38,10 @@ def is_on() -> bool:
 
 def kind_of(device: torch.device) -> str:
     return device.type if state is None else state.target
+
+
+def has_values(tensor: torch.Tensor) -> bool:
+    return not tensor.is_meta and (state is None or state.has_values(tensor))
 
 
 def notes() -> list[str]:

@@ -1,6 +1,7 @@
 """An op's arguments and results without their data, so that like calls are looked at once."""
 
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -71,6 +72,14 @@ class Call(NamedTuple):
     names: tuple[str, ...]
     keywords: tuple[Any, ...]
 
+    @classmethod
+    def of(cls, op: Any, args: Any, kwargs: dict[str, Any], any_float: bool) -> "Call":
+        return cls(op, frozen(args, any_float), (*kwargs,), frozen([*kwargs.values()], any_float))
+
+    def arguments(self, make: Callable[[Form], Any]) -> tuple[list[Any], dict[str, Any]]:
+        keywords = zip(self.names, thawed(self.keywords, make), strict=True)
+        return thawed(self.args, make), dict(keywords)
+
     @property
     def family(self) -> str:
         return str(self.op.overloadpacket.__name__)
@@ -78,3 +87,38 @@ class Call(NamedTuple):
     @property
     def inputs(self) -> list[Form]:
         return list(leaves((self.args, self.keywords), Form))
+
+
+def on_meta(call: Call) -> tuple[Any, list[Any], dict[str, Any]]:
+    """The result of the op's meta kernel, and the arguments that it got."""
+    # Its meta kernel takes only bfloat16, and its real ones any float.
+    is_grouped = call.family == "_grouped_mm"
+
+    def blank(form: Form) -> Tensor:
+        dtype = torch.bfloat16 if is_grouped and form.dtype.is_floating_point else form.dtype
+        return torch.empty_strided(form.shape, form.strides, dtype=dtype, device="meta")
+
+    args, kwargs = call.arguments(blank)
+    kwargs |= {"device": "meta"} if "device" in kwargs else {}
+    result = call.op(*args, **kwargs)
+    return result.to(call.args[0].dtype) if is_grouped else result, args, kwargs
+
+
+@lru_cache(2**14)
+def result_of(call: Call) -> Any:
+    """Many meta kernels are Python, and a model makes the same calls over and over."""
+    return described(*on_meta(call))
+
+
+def described(result: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    places = {id(t): place for place, t in enumerate(leaves([args, *kwargs.values()], Tensor))}
+
+    def describe(item: Any) -> Any:
+        if isinstance(item, list | tuple):
+            return tuple(map(describe, item))
+        if not isinstance(item, Tensor):
+            return frozen(item)
+        own = {"storage_bytes": item.untyped_storage().nbytes(), "argument": places.get(id(item))}
+        return frozen(item)._replace(**own)
+
+    return describe(result)

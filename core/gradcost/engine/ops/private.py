@@ -1,4 +1,4 @@
-"""The private names of torch that an estimate adds to the recorder's. Check each release."""
+"""The private names of torch that estimates and slicing rest on. Check each release."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch.autograd import profiler_legacy
 from torch.multiprocessing.reductions import StorageWeakRef
-
-from gradcost.engine.measure.recorder.private import without_torch_function
+from torch.utils._python_dispatch import _disable_current_modes
 
 _C: Any = torch._C
 
@@ -20,8 +19,54 @@ _KEY = _C._parse_dispatch_key(KEY)
 _KEYS = _C.DispatchKeySet(_KEY)
 
 WeakStorage = StorageWeakRef
+without_torch_function = _C.DisableTorchFunction
+no_torch_function = _C._disabled_torch_function_impl
 storage_id: Callable[[torch.Tensor], int] = _C._storage_address
 has_kernel: Callable[[str, str], bool] = _C._dispatch_has_kernel_for_dispatch_key
+
+
+def weak_storage(tensor: torch.Tensor) -> WeakStorage:
+    """`untyped_storage` would give the storage a Python object for life, which counts as a user.
+
+    So the object of another storage points to this one for a moment.
+    """
+    lent, own = _spare_storage()
+    lent._set_cdata(storage_id(tensor))
+    try:
+        return WeakStorage(lent)
+    finally:
+        lent._set_cdata(storage_id(own[0]))
+
+
+@cache
+def _spare_storage() -> tuple[Any, list[torch.Tensor]]:
+    # With two tensors on it, it never notices that its Python object has left.
+    first = torch.empty(0, device="cpu")
+    return first.untyped_storage(), [first, first.detach()]
+
+
+def without_data(
+    kind: type, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device
+) -> Any:
+    """A tensor of that subclass. C++ that asks for its memory gets an error, and not a crash."""
+    made: Any = torch.Tensor._make_wrapper_subclass(
+        kind, shape, strides, dtype=dtype, device=device
+    )
+    _C._set_throw_on_mutable_data_ptr(made)
+    return made
+
+
+def restride(tensor: torch.Tensor, shape: Any, strides: Any) -> None:
+    """Of a tensor without data."""
+    with beside_modes(), _C._DisableTorchDispatch():
+        tensor.data = without_data(type(tensor), shape, strides, tensor.dtype, tensor.device)
+
+
+@contextmanager
+def beside_modes() -> Iterator[None]:
+    """Ops run as they are: under no mode and no autocast, and without a graph."""
+    with _disable_current_modes(), without_torch_function(), _C._DisableAutocast(), torch.no_grad():
+        yield
 
 
 def with_handler() -> AbstractContextManager[None]:

@@ -22,7 +22,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from gradcost import wire
-from gradcost.system.parent_watch import when_closed
+from gradcost.system.children import when_closed
 
 # Any optimizer imports dynamo, which takes as long as torch itself.
 _ENGINE = ("gradcost.engine.process.main", "torch._dynamo")

@@ -15,8 +15,8 @@ from gradcost.engine.failures import failure_of
 from gradcost.engine.measure.environment import device_of, gpu_uuids
 from gradcost.engine.models import import_libraries
 from gradcost.engine.out_of_memory import cap_memory, process_limit, start_threads
+from gradcost.engine.ranks.group import RankGroup
 from gradcost.engine.run import run
-from gradcost.engine.techniques.pipeline.job.job import spawn_ranks
 from gradcost.engine.training.loop import Progress
 from gradcost.report.trace import trace_document
 
@@ -42,8 +42,7 @@ def _run(request: wire.Request, folder: Path, progress: Progress) -> None:
     if spec.model.kind != "python" and (hub := sys.modules.get("huggingface_hub.constants")):
         # Whatever a config says, a library model downloads nothing.
         vars(hub)["HF_HUB_OFFLINE"] = True
-    is_split = spec.strategy.kind == "pipeline"
-    with spawn_ranks(spec, folder, is_untouched=True) if is_split else nullcontext() as ranks:
+    with RankGroup(spec.ranks, folder, is_untouched=True) if spec.ranks else nullcontext() as ranks:
         start_threads(spec.threads)
         # An estimate's tensors count against such a cap, although they take no memory.
         device = None if spec.estimate else device_of(spec).torch

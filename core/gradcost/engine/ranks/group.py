@@ -1,8 +1,8 @@
-"""The processes of a job's stages, from their start to their end.
+"""The processes of a job's ranks, from their start to their end.
 
 A process that has run an op or touched CUDA cannot be forked safely, and a cold start takes
-seconds. So an engine process forks its ranks before it does anything else, and the ranks waits for
-its asked. Any other caller gets them from a fork server.
+seconds. So an engine process forks its ranks before it does anything else, and they wait for their
+work. Any other caller gets them from a fork server.
 """
 
 import faulthandler
@@ -13,26 +13,43 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Callable
+from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from gradcost.engine.failures import failure_of
-from gradcost.engine.techniques.pipeline.job.messages import Rank, RankRequest, StageReport
-from gradcost.engine.techniques.pipeline.job.stage import run_stage
-from gradcost.engine.training.loop import Progress
 from gradcost.errors import JobFailedError
 from gradcost.schema.job import Failure
-from gradcost.system.exit_status import describe_exit
-from gradcost.system.parent_watch import when_closed
+from gradcost.system.children import Children, when_closed
+from gradcost.wire import Request
 
-# A stage's death also shows as an error in its peers, which may be heard first.
+# A rank's death also shows as an error in its peers, which may be heard first.
 _GRACE_SECONDS = 0.3
-PRELOADED = [__name__, "torch._dynamo", "torch.distributed.pipelining"]
+PRELOADED = ["gradcost.engine.run", "torch._dynamo", "torch.distributed.pipelining"]
+
+
+@dataclass(frozen=True)
+class Rank:
+    index: int
+    count: int
+    # Shared by the ranks and the engine process.
+    folder: Path
+    # Held while a rank has the whole model, and while it computes.
+    building: Any
+    turn: Any
+
+
+# It is given its rank, and a function that takes a line of progress.
+Work = Callable[[Rank, Callable[[str], None]], Any]
+
+
+class _Result(NamedTuple):
+    value: Any
 
 
 class RankGroup:
-    def __init__(self, stages: int, folder: Path | None = None, is_untouched: bool = False) -> None:
+    def __init__(self, count: int, folder: Path | None = None, is_untouched: bool = False) -> None:
         """`is_untouched` says that no op has run in this process."""
         is_forked = is_untouched and sys.platform == "linux"
         context: Any = multiprocessing.get_context("fork" if is_forked else "forkserver")
@@ -44,66 +61,61 @@ class RankGroup:
         self.folder = Path(tempfile.mkdtemp(prefix="gradcost-", dir=folder))
         self._locks = context.Lock(), context.Semaphore(0)
         self._connections: list[Connection] = []
-        self._processes: list[Any] = []
-        for stage in range(stages):
+        self._children = Children()
+        for index in range(count):
             ours, theirs = context.Pipe()
-            rank = Rank(stage, stages, self.folder, *self._locks)
-            process = context.Process(target=_serve, args=(theirs, rank))
-            process.start()
-            theirs.close()
+            rank = Rank(index, count, self.folder, *self._locks)
+            with theirs:
+                self._children.start(context.Process(target=_serve, args=(theirs, rank)))
             self._connections.append(ours)
-            self._processes.append(process)
 
-    def run(self, asked: RankRequest, turns: int, progress: Progress) -> list[StageReport]:
-        """At most `turns` stages compute at once."""
+    def run(
+        self, work: Work, request: Request, turns: int, progress: Callable[[str], None], noun: str
+    ) -> list[Any]:
+        """Each rank's result. At most `turns` compute at once. Errors call a rank `noun`."""
+        self._noun = noun
         for _ in range(turns):
             self._locks[1].release()
-        reports: dict[int, StageReport] = {}
-        for stage, connection in enumerate(self._connections):
-            self._heard(stage, lambda: connection.send(asked))  # noqa: B023
-        while len(reports) < len(self._processes):
-            ready = wait([*self._connections, *(process.sentinel for process in self._processes)])
+        results: dict[int, Any] = {}
+        for connection in self._connections:
+            self._heard(connection.send, (work, request))
+        while len(results) < len(self._connections):
+            ready = wait(self._connections, _GRACE_SECONDS)
             self._check_alive(0)
-            for stage, connection in enumerate(self._connections):
-                message = self._heard(stage, connection.recv) if connection in ready else None
+            for index, connection in enumerate(self._connections):
+                message = self._heard(connection.recv) if connection in ready else None
                 if isinstance(message, Failure):
                     self._check_alive(_GRACE_SECONDS)
-                    raise self._error(stage, message)
-                if isinstance(message, StageReport):
-                    reports[stage] = message
+                    raise self._error(index, message)
+                if isinstance(message, _Result):
+                    results[index] = message.value
                 elif message is not None:
                     progress(message)
-        return [reports[stage] for stage in sorted(reports)]
+        return [results[index] for index in sorted(results)]
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for process in self._processes:
-            process.kill()
-        for process, connection in zip(self._processes, self._connections, strict=True):
-            process.join()
+        self._children.stop()
+        for connection in self._connections:
             connection.close()
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _heard(self, stage: int, exchange: Callable[[], Any]) -> Any:
+    def _heard(self, exchange: Callable[..., Any], *message: object) -> Any:
         try:
-            return exchange()
+            return exchange(*message)
         except (EOFError, OSError):
-            self._processes[stage].join(5)
-            self._check_alive(0)
+            self._check_alive(5)
             raise
 
     def _check_alive(self, seconds: float) -> None:
-        ended = wait([process.sentinel for process in self._processes], seconds)
-        for stage, process in enumerate(self._processes):
-            if process.sentinel in ended or not process.is_alive():
-                process.join(1)
-                message = f"its process {describe_exit(process.exitcode)}. See the job's log."
-                raise self._error(stage, Failure(kind="crash", message=message))
+        if ended := self._children.first_ended(seconds):
+            message = f"its process {ended.words}. See the job's log."
+            raise self._error(ended.place, Failure(kind="crash", message=message))
 
-    def _error(self, stage: int, failure: Failure) -> JobFailedError:
-        message = f"Stage {stage} of {len(self._processes)}: {failure.message}"
+    def _error(self, index: int, failure: Failure) -> JobFailedError:
+        message = f"{self._noun} {index} of {len(self._connections)}: {failure.message}"
         return JobFailedError(message, failure.kind, failure.traceback)
 
 
@@ -112,13 +124,11 @@ def _serve(connection: Connection, rank: Rank) -> None:
     assert parent is not None
     when_closed(parent.sentinel, lambda: os._exit(1))
     faulthandler.enable(sys.__stderr__ or 2)
-    asked: RankRequest = connection.recv()
+    work, request = connection.recv()
     try:
-        connection.send(
-            run_stage(asked, rank, connection.send if rank.stage == 0 else lambda _: None)
-        )
+        connection.send(_Result(work(rank, connection.send if rank.index == 0 else lambda _: None)))
     except BaseException as error:  # The user's code may well call sys.exit.
         traceback.clear_frames(error.__traceback__)
-        connection.send(failure_of(error, asked.request))
+        connection.send(failure_of(error, request))
     # If it ended now, its peers would report a broken connection of their own.
     connection.recv()

@@ -1,87 +1,140 @@
-"""One training step: forward, loss, backward and the optimizer."""
+"""One training step: forward, loss, backward and the update, with the techniques plugged in."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradcost.engine.measure.recorder import scope
+from gradcost.engine.measure.recorder.owners import Owners
 from gradcost.engine.models import Workload
-from gradcost.engine.training.optimizers import make_optimizer
-from gradcost.engine.training.slices import Slice, slices_of
 from gradcost.errors import SpecError
 from gradcost.spec import Spec
 
-CASTS = {"fp64": torch.float64, "bf16": torch.bfloat16}
-AUTOCASTS = {"amp-bf16": torch.bfloat16, "amp-fp16": torch.float16}
+Proceed = Callable[[], None]
+
+
+class Slice(NamedTuple):
+    workload: Workload
+    weight: float = 1.0
+
+
+class Plugin:
+    """What a technique can do to a step. An instance serves one step."""
+
+    # Whether the whole model has to stay off the device.
+    builds_on_host = False
+
+    def prepare(self, step: "Step") -> None:
+        """Change the step's model, batch or other attributes. Those before it have done so."""
+
+    def around_forward(self) -> AbstractContextManager[object]:
+        """Also around the loss. A later technique's lies outside an earlier one's."""
+        return nullcontext()
+
+    def gradients(self, step: "Step", proceed: Proceed) -> None:
+        """Fill `.grad`: by `proceed`, which runs the slices, or in a way of its own."""
+        proceed()
+
+    def before_update(self, step: "Step") -> None:
+        """The gradients are whole."""
+
+    def update(self, step: "Step", proceed: Proceed) -> None:
+        """An earlier technique's lies outside a later one's."""
+        proceed()
+
+    def results(self, step: "Step") -> dict[str, Tensor]:
+        """What `--tensors` saves beside each `.grad`."""
+        return {}
+
+    def notes(self, step: "Step") -> list[str]:
+        return []
+
+
+class Ranks:
+    """The processes that run a step together. Here that is this one alone."""
+
+    has_others = False
+
+    def anywhere(self, condition: bool) -> bool:
+        return condition
+
+    def line_up(self) -> None:
+        """Wait for the others."""
 
 
 class Step:
-    """The plain strategy. It keeps nothing longer than `loss_fn(model(x), y).backward()` does."""
+    """By itself it keeps nothing longer than `loss_fn(model(x), y).backward()` does."""
 
-    def __init__(self, workload: Workload, spec: Spec, device: torch.device) -> None:
-        self.workload = workload = workload.placed(device, CASTS.get(spec.precision))
+    def __init__(
+        self, workload: Workload, spec: Spec, device: torch.device, plugins: Sequence[Plugin]
+    ) -> None:
+        self.workload, self.spec, self.device, self.plugins = workload, spec, device, plugins
+        # Techniques set these.
+        self.slices: list[Slice] = []
+        self.ranks = Ranks()
+        self.scaler: torch.GradScaler | None = None
+        self.optimizer: torch.optim.Optimizer | None = None
+        self.reads_gradients = False
+        # Whether this call's results are saved.
+        self.is_saving = False
         if spec.eval_mode:
             workload.model.eval()
-        self.optimizer = make_optimizer(spec.optimizer, workload.modules(), device)
-        self._backward = spec.backward
-        self._device = device
-        self._autocast_dtype = AUTOCASTS.get(spec.precision)
-        self.slices = slices_of(workload, spec.accumulate, spec.batch_size)
-        # The usual first scale of 2^16 overflows, and a step that overflows skips its optimizer.
-        scaled = spec.precision == "amp-fp16" and self.optimizer is not None
-        self._scaler = torch.GradScaler(device.type, init_scale=1.0) if scaled else None
+        for plugin in plugins:
+            plugin.prepare(self)
+        self.slices = self.slices or [Slice(self.workload)]
 
-    def __call__(self, before_update: Callable[[], None] | None = None) -> None:
-        for piece in self.slices:
-            if self._backward:
-                self._differentiate(piece)
-            else:
-                with scope("forward"), torch.no_grad(), self._autocast():
-                    piece.workload.forward()
-        if before_update is not None:
-            before_update()
-        self.update()
+    def __call__(self, save: Callable[[dict[str, Tensor]], None] | None = None) -> None:
+        self.is_saving = save is not None
+        self._through("gradients", self._over_slices)
+        for plugin in self.plugins:
+            plugin.before_update(self)
+        if save is not None:
+            save(self._results())
+        self._through("update", lambda: None)
 
-    def update(self) -> None:
-        if self.optimizer is not None:
-            with scope("optimizer", phase="optimizer"):
-                self._update(self.optimizer)
-
-    def results(self) -> dict[str, Tensor]:
-        """What `--tensors` saves. It is asked for right before the update."""
-        parameters = self.workload.model.named_parameters()
-        return {f"grad/{name}": p.grad for name, p in parameters if p.grad is not None}
+    @contextmanager
+    def around_forward(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for plugin in reversed(self.plugins):
+                stack.enter_context(plugin.around_forward())
+            yield
 
     def loss(self, piece: Slice) -> Tensor:
-        with self._autocast():
+        with self.around_forward():
             with scope("forward"):
                 output = piece.workload.forward()
             with scope("loss"):
                 loss = piece.workload.loss_of(output)
                 del output
                 loss = loss if piece.weight == 1 else loss * piece.weight
-                return loss if self._scaler is None else self._scaler.scale(loss)
+                return loss if self.scaler is None else self.scaler.scale(loss)
 
-    def clear_gradients(self) -> None:
-        self.workload.clear_gradients()
-
-    def anywhere(self, condition: bool) -> bool:
-        """Whether it holds in any of the processes that run this step together."""
-        return condition
-
-    def line_up(self) -> None:
-        """Wait for those processes."""
+    def owners(self) -> Owners:
+        optimizers = [self.optimizer] if self.optimizer else []
+        owners = Owners(self.workload.model, self.workload.tensors(), optimizers)
+        for module in self.workload.modules():
+            owners.add(module, prefix=None)
+        return owners
 
     def notes(self) -> list[str]:
-        notes = list(self.workload.notes)
-        if self._scaler is not None and self._scaler.get_scale() < 1:
-            notes.append(
-                "Gradients overflowed in float16, so some steps skipped their optimizer, and its "
-                "time and bytes may be missing. Use amp-bf16."
-            )
-        return notes
+        return [*self.workload.notes, *(n for plugin in self.plugins for n in plugin.notes(self))]
+
+    def _through(self, hook: str, proceed: Proceed) -> None:
+        for plugin in reversed(self.plugins):
+            proceed = partial(getattr(plugin, hook), self, proceed)
+        proceed()
+
+    def _over_slices(self) -> None:
+        for piece in self.slices:
+            if self.spec.backward:
+                self._differentiate(piece)
+            else:
+                with scope("forward"), torch.no_grad(), self.around_forward():
+                    piece.workload.forward()
 
     def _differentiate(self, piece: Slice) -> None:
         loss = self.loss(piece)
@@ -93,14 +146,7 @@ class Step:
         with scope("backward", phase="backward"):
             loss.backward()
 
-    def _update(self, optimizer: torch.optim.Optimizer) -> None:
-        if self._scaler is None:
-            optimizer.step()
-        else:
-            self._scaler.step(optimizer)
-            self._scaler.update()
-
-    def _autocast(self) -> AbstractContextManager[object]:
-        if self._autocast_dtype is None:
-            return nullcontext()
-        return torch.autocast(self._device.type, self._autocast_dtype)
+    def _results(self) -> dict[str, Tensor]:
+        results = {key: t for plugin in self.plugins for key, t in plugin.results(self).items()}
+        parameters = self.workload.model.named_parameters()
+        return results | {f"grad/{name}": p.grad for name, p in parameters if p.grad is not None}

@@ -20,11 +20,17 @@ _MOST_COUNTERS = 2**16
 
 
 @contextmanager
-def undisturbed(model: nn.Module, device: torch.device) -> Iterator[RandomState]:
-    """The block leaves no trace in the model's attributes and buffers, or in any generator."""
+def undisturbed(
+    model: nn.Module, device: torch.device, writes: bool = True
+) -> Iterator[RandomState]:
+    """The block leaves no trace in the model's attributes and buffers, or in any generator.
+
+    A block that `writes` to no tensor needs no copies of the buffers.
+    """
     with ExitStack() as stack:
         stack.callback(saved_attributes(model, with_hooks=True))
-        stack.enter_context(buffers_spared(model, with_attributes=True))
+        if writes:
+            stack.enter_context(buffers_spared(model, with_attributes=True))
         # What autocast keeps of the weights in here may be without gradients, or without values.
         stack.callback(torch.clear_autocast_cache)
         yield stack.enter_context(RandomState(all_generators(model, device)))

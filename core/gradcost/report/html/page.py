@@ -3,46 +3,31 @@
 from collections import defaultdict
 from typing import Any
 
-from gradcost.profile import (
-    CheckpointSummary,
-    HbpSummary,
-    Phase,
-    PipelineSummary,
-    Profile,
-    QuantitiesSummary,
-    Value,
-)
+from gradcost.profile import Phase, Profile
 from gradcost.report.html.schedule import schedule_chart
 from gradcost.report.html.timeline import STACK, live_bytes_chart
 from gradcost.report.modules import module_totals
-from gradcost.report.plan import plan_totals
+from gradcost.report.strategies import report_of
+from gradcost.report.strategies.checkpoint import plan_totals
 from gradcost.report.totals import by_phase
 from gradcost.schema.answers import ModuleTotal
 
-_SUMMARIES: dict[str, type[Value]] = {
-    "checkpoint": CheckpointSummary,
-    "hbp": HbpSummary,
-    "quantities": QuantitiesSummary,
-    "pipeline": PipelineSummary,
-}
 _TEXTS = ("name", "module", "source", "phase", "kind")
 _COUNTS = ("calls", "self_used_bytes", "at_peak_bytes", "self_at_peak_bytes")
 _TIMES = ("seconds", "self_seconds")
 
 
 def profile_view(profile: Profile) -> dict[str, Any]:
-    kind = _SUMMARIES.get(profile.strategy["kind"])
-    summary = kind.model_validate(profile.strategy) if kind else None
+    report, summary = report_of(profile)
     return {
         "profile": profile,
         "summary": summary,
         "stack": STACK,
         "phases": _phase_shares(profile),
         "live_chart": live_bytes_chart(profile.memory),
-        "schedule": schedule_chart(summary)
-        if isinstance(summary, PipelineSummary) and summary.timeline
-        else None,
-        "plan_totals": plan_totals(summary) if isinstance(summary, CheckpointSummary) else None,
+        "rank": report and report.rank,
+        "schedule_chart": schedule_chart,
+        "plan_totals": plan_totals,
         "modules": [_module_row(total) for total in module_totals(profile)],
         "functions": _function_columns(profile),
     }

@@ -8,7 +8,7 @@ import jinja2
 from gradcost.report.changes import signed
 from gradcost.report.spec_text import spec_yaml
 from gradcost.report.totals import module_title
-from gradcost.spec.titles import strategy_title
+from gradcost.spec.techniques import strategy_title
 from gradcost.units import format_bytes, format_flops, format_seconds
 
 _ABSENT = "\N{EN DASH}"

@@ -13,7 +13,7 @@ from gradcost.service.store.database import Database
 from gradcost.service.store.history import environment_of
 from gradcost.service.store.lanes import demand_in
 from gradcost.service.store.tables import history, jobs
-from gradcost.spec.titles import strategy_title
+from gradcost.spec.techniques import strategy_title
 
 _RIVALS = sa.select(jobs, history.c.environment).outerjoin(
     history, history.c.number == jobs.c.number

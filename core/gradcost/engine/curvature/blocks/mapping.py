@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from gradcost.engine.curvature.blocks.base import Block, bytes_of
 from gradcost.profile import BlockSummary
-from gradcost.report.blocks import blocks_table
+from gradcost.report.strategies.hbp import blocks_table
 from gradcost.spec.names import advice
 
 

@@ -23,7 +23,7 @@ from gradcost.engine.curvature.graph.private import Node, shape_of
 from gradcost.engine.measure.recorder import scope
 from gradcost.engine.measure.recorder.live_tensors import kept_by
 from gradcost.errors import CurvatureError
-from gradcost.spec.strategies import Mode
+from gradcost.spec.techniques.curvature import Mode
 
 # From a tangent of each output to a cotangent of each.
 Weigh = Callable[[list[Tensor]], list[Tensor]]

@@ -11,7 +11,7 @@ from gradcost.engine.curvature.blocks.base import Block, Subject
 from gradcost.engine.curvature.blocks.span import Span
 from gradcost.engine.curvature.graph.network import Edge, Network
 from gradcost.engine.curvature.graph.private import shape_of
-from gradcost.spec.strategies import Curvature
+from gradcost.spec.techniques.curvature import Curvature
 
 # Temporaries are cut to about so many entries, so that only the matrices count in a prediction.
 TILE = 2**22

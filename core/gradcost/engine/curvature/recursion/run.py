@@ -14,7 +14,7 @@ from gradcost.engine.curvature.recursion.chain import layers_of
 from gradcost.engine.curvature.recursion.layer import Setting
 from gradcost.engine.curvature.room import matrix_words, require_room
 from gradcost.engine.measure.recorder import scope, span_for_module
-from gradcost.spec.strategies import Curvature
+from gradcost.spec.techniques.curvature import Curvature
 
 _WAY_OUT = (
     "Use exact blocks, which need no matrix, or freeze this layer and those before it, or give "

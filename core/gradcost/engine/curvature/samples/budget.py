@@ -15,13 +15,14 @@ from gradcost.engine.curvature.samples.following import Following
 from gradcost.engine.curvature.samples.gather import result_bytes
 from gradcost.engine.curvature.samples.independence import failures_explained
 from gradcost.engine.curvature.samples.piece import Piece
-from gradcost.engine.curvature.samples.slicing import picked, samples_in, share_of
+from gradcost.engine.curvature.samples.slicing import picked, samples_in
 from gradcost.engine.curvature.samples.sums import Place
 from gradcost.engine.curvature.samples.table import HESSIANS, TABLE
 from gradcost.engine.curvature.samples.terms import inputs_of, is_weight
 from gradcost.engine.models.workload import Workload
 from gradcost.errors import BudgetError
-from gradcost.spec.strategies import Quantities, Quantity, budget_bytes
+from gradcost.spec.techniques.budget import budget_bytes
+from gradcost.spec.techniques.curvature import Quantities, Quantity
 from gradcost.units import format_bytes
 
 # Entries of per-sample gradients at a time: what a CPU's cache holds, and what keeps a GPU busy.
@@ -80,7 +81,7 @@ def least_size(whole: Slicing, request: Quantities) -> int:
 def needs_of(workload: Workload, names: list[Quantity]) -> Needs:
     samples = samples_in(workload)
     with failures_explained(), same_forward(workload.model), Following() as seen:
-        piece = Piece(picked(workload, slice(0, 1)), 1, names, tile=1)
+        piece = Piece(picked(workload, range(1)), 1, names, tile=1)
         with plain_arithmetic(piece.network.device):
             piece.sweep.run(piece.evaluation.output_gradients(), {}, Place(0))
     parameters = piece.network.parameters
@@ -109,8 +110,6 @@ def needs_of(workload: Workload, names: list[Quantity]) -> Needs:
         matrices_bytes = recursion_for_kfra(piece.evaluation).needed_bytes
         # A convolution unfolds the rows that it is given, a tile of them at a time.
         fixed_bytes += 2 * matrices_bytes + min(16 * matrices_bytes, 3 * width * TILE)
-    if share_of(piece.evaluation.loss) is None:
-        fixed_bytes += 10 * samples * output_bytes
     return Needs(fixed_bytes, sample_bytes, model_bytes + samples * seen.peak_bytes)
 
 

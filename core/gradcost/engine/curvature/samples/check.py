@@ -28,7 +28,7 @@ from gradcost.engine.models.workload import Workload
 from gradcost.engine.verify.compare import difference, worst_of
 from gradcost.errors import CurvatureError
 from gradcost.profile import Check
-from gradcost.spec.strategies import Quantities, Quantity
+from gradcost.spec.techniques.curvature import Quantities, Quantity
 
 _MOST_SAMPLES = 4
 _MOST_PARAMETERS = 10
@@ -43,7 +43,7 @@ def check_quantities(workload: Workload, request: Quantities) -> Check:
     """It puts the model in eval mode, because slices would draw other masks than the batch."""
     workload.model.eval()
     samples = 1 if "kfra" in request.names else min(samples_in(workload), _MOST_SAMPLES)
-    batch = picked(workload, slice(0, samples))
+    batch = picked(workload, range(samples))
     slicing = unsliced(batch)
     slicing = slicing if request.step_budget is None else slicing._replace(size=-(-samples // 2))
     before = random_state(batch.model)

@@ -15,14 +15,14 @@ from gradcost.engine.curvature.samples.gather import Gathering, Values
 from gradcost.engine.curvature.samples.independence import require_independent_samples
 from gradcost.engine.curvature.samples.piece import OneByOneError, Piece
 from gradcost.engine.curvature.samples.results import QuantityResults
-from gradcost.engine.curvature.samples.slicing import SlicedLoss, picked, samples_in, slices
+from gradcost.engine.curvature.samples.slicing import loss_weights, picked, samples_in, slices
 from gradcost.engine.curvature.samples.table import KRONECKERS, TABLE
 from gradcost.engine.measure.recorder import scope
 from gradcost.engine.models.workload import Workload
 from gradcost.engine.verify.state import buffers_spared
 from gradcost.errors import CurvatureError
 from gradcost.spec.root import parse_section
-from gradcost.spec.strategies import Quantities, Quantity
+from gradcost.spec.techniques.curvature import Quantities, Quantity
 
 _NO_FACTORS = "It is no weight or bias that one Linear layer or ungrouped convolution alone reads."
 _NO_LINK = "kfra takes its layer as a part of a larger one, such as a residual block."
@@ -94,13 +94,16 @@ def _in_slices(
 ) -> QuantityResults:
     samples, names = samples_in(workload), request.names
     is_whole, before = slicing.size == samples, random_state(workload.model)
-    is_told = is_whole or require_independent_samples(workload, slicing.size, suspect)
-    gathering, loss = None, SlicedLoss(workload, slicing.size, is_told)
-    for part in slices(samples, slicing.size):
-        batch = workload if is_whole else picked(workload, part)
-        piece = Piece(batch, part.stop - part.start, names, slicing.tile)
+    if not is_whole:
+        require_independent_samples(workload, slicing.size, suspect)
+    parts, gathering, losses = slices(samples, slicing.size), None, []
+    for part, weight in zip(parts, loss_weights(workload, parts), strict=True):
+        piece = Piece(
+            workload if is_whole else picked(workload, part), len(part), names, slicing.tile
+        )
         gathering = gathering or Gathering(piece, request, samples, seed)
-        weight = loss.add(piece.evaluation.loss)
+        # A slice that has only ignored labels has no loss.
+        losses += [piece.evaluation.loss.detach().reshape(()) * weight] if weight else []
         with plain_arithmetic(piece.network.device):
             gathering.add(piece, part.start, weight)
         if is_whole and "kfra" in names:
@@ -112,10 +115,10 @@ def _in_slices(
             raise CurvatureError(_OTHER_MASKS)
         gathering.factors.add_recursion(evaluate(workload, cut=True))
     with scope("quantities", phase="curvature"):
-        values = gathering.values(loss.scale)
+        values = gathering.values()
     return QuantityResults(
         _values=values,
-        loss=loss.value(),
+        loss=torch.stack(losses).sum(),
         skipped=_skipped(values, gathering),
         paths=gathering.paths,
         slice_size=slicing.size,

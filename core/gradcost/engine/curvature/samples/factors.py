@@ -17,7 +17,7 @@ from gradcost.engine.curvature.samples.routes import Routes, Tap
 from gradcost.engine.curvature.samples.sums import parts
 from gradcost.engine.curvature.samples.terms import bias_slopes, inputs_of, is_weight
 from gradcost.engine.measure.recorder import scope, span_for_module
-from gradcost.spec.strategies import Curvature, Quantity
+from gradcost.spec.techniques.curvature import Curvature, Quantity
 
 
 class Factors:
@@ -71,10 +71,7 @@ class Factors:
     def covers(self, name: str) -> bool:
         return self._counts[name] == self._samples
 
-    def result(self, quantity: Quantity, scale: float) -> dict[str, list[Tensor]]:
-        for (kept_for, _), outer in self._outers.items():
-            if kept_for == quantity and scale != 1:
-                outer.mul_(scale)
+    def result(self, quantity: Quantity) -> dict[str, list[Tensor]]:
         found = {}
         for name, key in self._keys.items():
             if self.covers(name) and (quantity, key) in self._outers:

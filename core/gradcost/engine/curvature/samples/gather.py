@@ -20,7 +20,7 @@ from gradcost.engine.curvature.samples.sums import Place, Sum
 from gradcost.engine.curvature.samples.sweep import Sinks
 from gradcost.engine.curvature.samples.table import HESSIANS, KRONECKERS, TABLE, Feed
 from gradcost.engine.measure.recorder import scope, span_for_module
-from gradcost.spec.strategies import Quantities, Quantity
+from gradcost.spec.techniques.curvature import Quantities, Quantity
 
 Values = dict[Quantity, dict[str, Tensor | list[Tensor]]]
 
@@ -78,16 +78,13 @@ class Gathering:
             if self._has_factors:
                 self.factors.end_slice(piece.network, piece.routes)
 
-    def values(self, scale: float) -> Values:
-        """`scale` multiplies the loss that the weighted slices add up to."""
+    def values(self) -> Values:
         values: Values = {}
         for name in self._names:
-            factor = scale ** TABLE[name].power
             if name in KRONECKERS:
-                values[name] = {**self.factors.result(name, 1 if name == "kfra" else factor)}
+                values[name] = {**self.factors.result(name)}
             else:
-                results = ((key, kept.result()) for key, kept in self._sums[name].items())
-                values[name] = {key: r if factor == 1 else r.mul_(factor) for key, r in results}
+                values[name] = {key: kept.result() for key, kept in self._sums[name].items()}
         return values
 
     def _first_order(self, piece: Piece, names: list[Quantity], at: Place, weight: float) -> None:

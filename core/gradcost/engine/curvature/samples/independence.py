@@ -1,4 +1,4 @@
-"""Before a batch is taken in slices, prove that the model and the loss do not notice.
+"""Before a batch is taken in slices, prove that the model does not notice.
 
 The batch runs twice without gradients: in its slices, and in groups that give each sample other
 neighbours. Neither needs more memory than a slice does, and the results have to agree.
@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from gradcost.engine.curvature.forward import random_state, same_forward, widened
-from gradcost.engine.curvature.samples.slicing import coupled, picked, samples_in, share_of, slices
-from gradcost.engine.models.workload import Workload, mapped, tensors_in
+from gradcost.engine.curvature.samples.slicing import coupled, picked, samples_in, slices
+from gradcost.engine.models.workload import Workload, tensors_in
 from gradcost.engine.out_of_memory import is_out_of_memory
 from gradcost.errors import CurvatureError
 
@@ -22,18 +22,15 @@ class _Run(NamedTuple):
     # By output and sample, a projection of it and its norm.
     marks: Tensor
     eps: float
-    # As the groups' last ops say to put it together. None if they do not say.
-    loss: float | None
 
 
-def require_independent_samples(workload: Workload, size: int, suspect: str) -> bool:
-    """Returns whether each slice's last op tells its share of the loss."""
+def require_independent_samples(workload: Workload, size: int, suspect: str) -> None:
     samples, model = samples_in(workload), workload.model
     count = -(-samples // max(2, size))
     others = [list(range(first, samples, count)) for first in range(count)]
     with failures_explained(), torch.no_grad():
         with same_forward(model):
-            places = _outputs_by_sample(picked(workload, others[0]).forward(), len(others[0]))
+            places = _outputs_by_sample(picked(workload, others[0]).run(), len(others[0]))
         if any(module.training for module in model.modules()):
             _compare_in_training(workload, others[0], places, suspect)
         with same_forward(model), _in_eval_mode(model):
@@ -42,14 +39,10 @@ def require_independent_samples(workload: Workload, size: int, suspect: str) -> 
             if before.has_moved():
                 # It draws in eval mode too, so only runs of one shape can be compared.
                 _compare_in_training(workload, others[0], places, suspect)
-                return workload.loss is None
-            own = [list(range(samples))[part] for part in slices(samples, size)]
+                return
+            own = [[*part] for part in slices(samples, size)]
             second = _run(workload, own, places)
     _require_close(first.marks, second.marks, first.eps, suspect)
-    if workload.loss is None or first.loss is None or second.loss is None:
-        return workload.loss is None
-    # A loss may take its class weights, say, from the labels that it is given.
-    return abs(first.loss - second.loss) <= min(64 * first.eps, 1e-3) * abs(first.loss)
 
 
 def _outputs_by_sample(output: Any, samples: int) -> list[int]:
@@ -69,21 +62,9 @@ def _outputs_by_sample(output: Any, samples: int) -> list[int]:
 
 def _run(workload: Workload, groups: list[list[int]], places: list[int]) -> _Run:
     marks = torch.zeros(len(places), samples_in(workload), 2, dtype=torch.float64)
-    total, divisor, eps, is_told = 0.0, 0.0, 0.0, workload.loss is not None
     for group in groups:
-        batch = picked(workload, group)
-        output = batch.forward()
-        marks[:, group], eps = _marks(output, places, len(group))
-        if is_told:
-            with torch.enable_grad():
-                loss = batch.loss_of(mapped(output, _as_leaf))
-            share = share_of(loss) if loss.requires_grad else None
-            if is_told := share is not None:
-                total += share.weight * float(loss.detach()) if share.weight else 0
-                divisor += share.weight * share.is_of_mean
-            del loss
-        del output
-    return _Run(marks, eps, total / (divisor or 1) if is_told else None)
+        marks[:, group], eps = _marks(picked(workload, group).run(), places, len(group))
+    return _Run(marks, eps)
 
 
 def _compare_in_training(
@@ -93,7 +74,7 @@ def _compare_in_training(
     found = []
     for pair in ([group[0], group[1]], [group[0]] * 2, [group[1]] * 2):
         with same_forward(workload.model):
-            found.append(_marks(picked(workload, pair).forward(), places, 2))
+            found.append(_marks(picked(workload, pair).run(), places, 2))
     (mixed, eps), (firsts, _), (seconds, _) = found
     _require_close(mixed, torch.stack([firsts[:, 0], seconds[:, 1]], 1), eps, suspect)
 
@@ -118,10 +99,6 @@ def _require_close(first: Tensor, second: Tensor, eps: float, suspect: str) -> N
     sizes = first[..., 1].amax(1)[:, None, None]
     if ((first - second).abs() > eps**0.5 * sizes).any():
         raise coupled(suspect)
-
-
-def _as_leaf(tensor: Tensor) -> Tensor:
-    return tensor.detach().requires_grad_().clone() if tensor.is_floating_point() else tensor
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from gradcost.engine.curvature.samples.table import HESSIANS, TABLE
 from gradcost.engine.measure.recorder import scope
 from gradcost.engine.models.workload import Workload
 from gradcost.errors import CurvatureError
-from gradcost.spec.strategies import Quantity
+from gradcost.spec.techniques.curvature import Quantity
 
 # More backward passes than this would take days on a model that has so many outputs.
 MOST_PASSES = 100_000

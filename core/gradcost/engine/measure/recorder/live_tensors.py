@@ -71,10 +71,16 @@ def _live_tensors() -> Iterator[torch.Tensor]:
 
 def kept_by(nodes: list[Any]) -> Iterator[torch.Tensor]:
     """What these backward nodes, and all that are behind them, have saved."""
+    for node in nodes_behind(nodes):
+        yield from private.saved_tensors(node)
+
+
+def nodes_behind(nodes: list[Any]) -> Iterator[Any]:
+    """They themselves too. It uses the list up."""
     seen = {None}
     while nodes:
         node = nodes.pop()
         if node not in seen:
             seen.add(node)
-            yield from private.saved_tensors(node)
+            yield node
             nodes.extend(following for following, _ in node.next_functions)

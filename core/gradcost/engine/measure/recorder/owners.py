@@ -23,9 +23,14 @@ _Table = Callable[[nn.Module], Mapping[str, torch.Tensor | None]]
 class Owners:
     """Holds modules and optimizers weakly: keeping one alive would change what is measured."""
 
-    def __init__(self, model: nn.Module | None = None, inputs: Iterable[torch.Tensor] = ()) -> None:
+    def __init__(
+        self,
+        model: nn.Module | None = None,
+        inputs: Iterable[torch.Tensor] = (),
+        optimizers: Iterable[torch.optim.Optimizer] = (),
+    ) -> None:
         self.has_model = model is not None
-        self.optimizers: WeakSet[torch.optim.Optimizer] = WeakSet()
+        self.optimizers: WeakSet[torch.optim.Optimizer] = WeakSet(optimizers)
         # By id, because a module may define equality.
         self._modules: dict[int, tuple[ref[nn.Module], str | None]] = {}
         self._inputs = list(inputs)

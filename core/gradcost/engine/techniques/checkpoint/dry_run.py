@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from gradcost.engine.measure.recorder.allocations import Allocations
+from gradcost.engine.measure.recorder.live_tensors import nodes_behind
 from gradcost.engine.models.workload import one_number
 from gradcost.engine.techniques.checkpoint.heap import Heap
-from gradcost.engine.techniques.checkpoint.obstacles import nodes_of
 from gradcost.engine.techniques.checkpoint.planner.graph import Graph
 from gradcost.engine.techniques.checkpoint.runtime import private
 from gradcost.engine.techniques.checkpoint.runtime.tape import Choices, Tape
@@ -102,7 +102,7 @@ class DryRun:
 
     def _differentiate(self, compute_loss: Loss, around: Around) -> None:
         loss = _forward(compute_loss, around)
-        for node in nodes_of(loss):
+        for node in nodes_behind([loss.grad_fn]):
             if type(node).__name__ == "AccumulateGrad":
                 self._set_aside(node.variable)
         loss.backward()

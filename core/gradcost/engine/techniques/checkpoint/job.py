@@ -6,71 +6,63 @@ that it measures. So the plan is made and checked on a model of its own, and the
 
 import gc
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 
 import torch
-from torch import Tensor
 
-from gradcost.engine.job import Bench, Verdict
-from gradcost.engine.models import Workload, build_workload
+from gradcost.engine.models.workload import initialise_lazy_layers
 from gradcost.engine.ops import estimating
 from gradcost.engine.out_of_memory import room_on, unless_out_of_memory
+from gradcost.engine.slicing.batch import Batch
 from gradcost.engine.techniques.checkpoint.check import check_step
 from gradcost.engine.techniques.checkpoint.dry_run import DryRun
 from gradcost.engine.techniques.checkpoint.plan import CheckpointPlan, Follower, Instructions
-from gradcost.engine.techniques.checkpoint.planning import budget_error, has_lazy_layers, plan_step
-from gradcost.engine.training.loop import Measurement
-from gradcost.engine.training.slices import Slice, first_axis, slices_of
-from gradcost.engine.training.step import Step
+from gradcost.engine.techniques.checkpoint.planning import budget_error, plan_step
+from gradcost.engine.training.job import Job, Measure, Outcome, Part
+from gradcost.engine.training.step import Slice, Step
 from gradcost.engine.verify.compare import NO_ROOM_TO_CHECK
-from gradcost.errors import SpecError
 from gradcost.profile import Check, CheckpointSummary, Memory
-from gradcost.spec import Spec
-from gradcost.spec.strategies import Checkpoint, budget_bytes
+from gradcost.spec.techniques.budget import budget_bytes
+from gradcost.spec.techniques.checkpoint import Checkpoint
 
 _MOST_ATTEMPTS = 3
 # The share of the memory limit that a check plans to use. The rest is for gaps and libraries.
 _USABLE = 0.7
 
 
-class PlannedStep(Step):
-    def __init__(
-        self, workload: Workload, spec: Spec, device: torch.device, instructions: Instructions
-    ) -> None:
-        super().__init__(workload, spec, device)
-        self._planned = Follower(instructions, self.workload.model)
+class CheckpointPart(Part[Checkpoint]):
+    _follower: Follower | None = None
 
-    def loss(self, piece: Slice) -> Tensor:
-        with self._planned():
-            return super().loss(piece)
+    def prepare(self, step: Step) -> None:
+        self._follower = self.plan and Follower(self.plan, step.workload.model)
 
+    def around_forward(self) -> AbstractContextManager[object]:
+        return self._follower() if self._follower else nullcontext()
 
-def run_checkpoint(bench: Bench) -> tuple[Measurement, Verdict]:
-    strategy = bench.request.spec.strategy
-    assert isinstance(strategy, Checkpoint)
-    return _attempt(bench, strategy, strategy, _MOST_ATTEMPTS)
+    def run(self, job: Job, proceed: Measure) -> Outcome:
+        return self._attempt(job, proceed, self.section, _MOST_ATTEMPTS)
 
-
-def _attempt(
-    bench: Bench, asked: Checkpoint, strategy: Checkpoint, attempts: int
-) -> tuple[Measurement, Verdict]:
-    instructions, planned, check = _plan_and_check(bench, strategy)
-    gc.collect()
-    measured = bench.measure(partial(PlannedStep, instructions=instructions))
-    summary = _as_measured(planned, asked, measured.memory)
-    error = budget_error(summary)
-    is_hopeless = budget_error(planned) or measured.memory.peak_phase == "optimizer"
-    if error is None or is_hopeless or attempts == 1:
-        strategy_field = summary.model_dump()
-        return measured, Verdict(
-            check=check, strategy=strategy_field, notes=summary.notes, error=error
-        )
-    # A GPU's cache hands out other blocks than in planning, or the model's steps differ.
-    del measured
-    share = (summary.step_budget_bytes or 0) / summary.measured_peak_bytes
-    tighter = Checkpoint(step_budget=max(1, int(planned.measured_peak_bytes * share**2)))
-    return _attempt(bench, asked, tighter, attempts - 1)
+    def _attempt(self, job: Job, proceed: Measure, aim: Checkpoint, attempts: int) -> Outcome:
+        instructions, planned, check = _plan_and_check(job, aim)
+        outcome = proceed(job.planned(self.section, instructions))
+        summary = _as_measured(planned, self.section, memory := outcome.figures.memory)
+        error = budget_error(summary)
+        if (
+            error is None
+            or budget_error(planned)
+            or memory.peak_phase == "optimizer"
+            or attempts == 1
+        ):
+            notes = summary.notes + outcome.notes
+            return replace(outcome, check=check, summary=summary, notes=notes, error=error)
+        # A GPU's cache hands out other blocks than in planning, or the model's steps differ.
+        del outcome
+        share = (summary.step_budget_bytes or 0) / summary.measured_peak_bytes
+        tighter = Checkpoint(step_budget=max(1, int(planned.measured_peak_bytes * share**2)))
+        return self._attempt(job, proceed, tighter, attempts - 1)
 
 
 def _as_measured(
@@ -96,25 +88,25 @@ def _as_measured(
 
 
 def _plan_and_check(
-    bench: Bench, strategy: Checkpoint
+    job: Job, strategy: Checkpoint
 ) -> tuple[Instructions, CheckpointSummary, Check]:
-    bench.progress("planning checkpoints")
-    step = Step(build_workload(bench.request), bench.request.spec, bench.device.torch)
+    job.progress("planning checkpoints")
+    gc.collect()
+    step = job.step()
     model = step.workload.model
-    if has_lazy_layers(model):
-        with torch.no_grad():
-            step.loss(step.slices[0])
+    with step.around_forward():
+        initialise_lazy_layers(step.slices[0].workload)
     # Each later slice starts with the gradients there, and none is larger than the second.
     losses = [partial(step.loss, piece) for piece in step.slices[:2]]
-    dry_run = DryRun(model, losses, bench.device.torch)
+    dry_run = DryRun(model, losses, job.device.torch)
     plan = plan_step(dry_run, strategy)
     if estimating.is_on():
         return plan.instructions, plan.summary, NO_ROOM_TO_CHECK
-    bench.progress("checking the plan against plain autograd")
-    return plan.instructions, plan.summary, _check(bench, step, plan, dry_run)
+    job.progress("checking the plan against plain autograd")
+    return plan.instructions, plan.summary, _check(job, step, plan, dry_run)
 
 
-def _check(bench: Bench, step: Step, plan: CheckpointPlan, dry_run: DryRun) -> Check:
+def _check(job: Job, step: Step, plan: CheckpointPlan, dry_run: DryRun) -> Check:
     model = step.workload.model
     # The weights and buffers, and the gradients of both sides.
     fixed_bytes = 3 * sum(
@@ -122,16 +114,16 @@ def _check(bench: Bench, step: Step, plan: CheckpointPlan, dry_run: DryRun) -> C
         for tensor in chain(model.parameters(), model.buffers())
         if tensor.layout is torch.strided
     )
-    room_bytes = _USABLE * room_on(bench.device.torch, bench.request) - fixed_bytes
+    room_bytes = _USABLE * room_on(job.device.torch, job.request) - fixed_bytes
     plain_bytes = plan.summary.plain_peak_bytes or 0
-    for parts, pieces in _batches(step, bench.request.spec, plain_bytes, room_bytes):
+    for parts, pieces in _batches(step, plain_bytes, room_bytes):
         losses = [partial(step.loss, piece) for piece in pieces]
         attempt = partial(check_step, step.workload, losses, lambda: plan, dry_run.state)
         if (check := unless_out_of_memory(attempt)) is None:
             continue
         if parts == 1:
             return check
-        size, whole = first_axis(pieces[0].workload), first_axis(step.workload)
+        size, whole = Batch(pieces[0].workload).size, Batch(step.workload).size
         note = (
             f"{check.note} The plain step does not fit beside the check's copies, so this is on a "
             f"smaller batch: {size} of the {whole} samples."
@@ -143,9 +135,7 @@ def _check(bench: Bench, step: Step, plan: CheckpointPlan, dry_run: DryRun) -> C
     return Check(passed=None, max_error=None, note=note)
 
 
-def _batches(
-    step: Step, spec: Spec, plain_bytes: int, room_bytes: float
-) -> Iterator[tuple[int, list[Slice]]]:
+def _batches(step: Step, plain_bytes: int, room_bytes: float) -> Iterator[tuple[int, list[Slice]]]:
     """The step's own slices, and then one of half the size each time, after how much smaller.
 
     Those that the plain step's peak rules out are skipped, except for the smallest.
@@ -155,10 +145,8 @@ def _batches(
         may_fit = plain_bytes / parts <= room_bytes
         if may_fit:
             yield parts, pieces
-        try:
-            smaller = slices_of(step.workload, 2 * parts * spec.accumulate, spec.batch_size)[-1:]
-        except SpecError:
+        if (batch := Batch(pieces[0].workload)).size < 2:
             break
-        parts, pieces = 2 * parts, smaller
+        parts, pieces = 2 * parts, [Slice(batch.take(range(batch.size // 2)))]
     if not may_fit:
         yield parts, pieces

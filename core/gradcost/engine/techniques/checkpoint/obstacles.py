@@ -1,12 +1,13 @@
 """Tell beforehand whether following a forward pass op by op would change it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
 
+from gradcost.engine.measure.recorder.live_tensors import nodes_behind
 from gradcost.engine.measure.recorder.private import without_torch_function
 from gradcost.engine.models.workload import tensors_in
 from gradcost.engine.ops import estimating
@@ -33,17 +34,6 @@ def refuse_if_changed_by_a_tape(model: nn.Module, forward: Callable[[], Tensor])
         model, forward, taped=False
     ):
         raise UnsupportedError("the forward pass gives other bits when it is followed op by op")
-
-
-def nodes_of(loss: Tensor) -> Iterator[Any]:
-    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
-    seen = set(nodes)
-    for node in nodes:
-        yield node
-        for earlier, _ in node.next_functions:
-            if earlier is not None and earlier not in seen:
-                seen.add(earlier)
-                nodes.append(earlier)
 
 
 def fingerprint_of(storage: torch.UntypedStorage) -> int:
@@ -78,7 +68,7 @@ def _results(model: nn.Module, forward: Callable[[], Tensor], taped: bool) -> li
         if not isinstance(model, torch.jit.ScriptModule):
             stack.enter_context(model.register_forward_hook(note))
         loss = forward()
-    if any(type(node).__name__ == private.COMPILED_NODE for node in nodes_of(loss)):
+    if any(type(node).__name__ == private.COMPILED_NODE for node in nodes_behind([loss.grad_fn])):
         raise UnsupportedError("a part of the model is compiled")
     note(loss)
     return prints

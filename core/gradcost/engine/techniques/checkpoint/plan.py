@@ -19,7 +19,7 @@ from gradcost.engine.techniques.checkpoint.runtime.places import OUTSIDE
 from gradcost.engine.techniques.checkpoint.runtime.tape import Choices, Tape
 from gradcost.errors import CheckpointError
 from gradcost.profile import CheckpointSummary, Value
-from gradcost.report.plan import plan_text
+from gradcost.report.strategies.checkpoint import plan_text
 
 FORMAT = 1
 

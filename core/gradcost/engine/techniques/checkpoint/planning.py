@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from itertools import chain
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.nn.parameter import is_lazy
 
 from gradcost.engine.measure.recorder.private import is_compiled
+from gradcost.engine.models.workload import has_lazy_layers
 from gradcost.engine.ops.estimating import kind_of
 from gradcost.engine.out_of_memory import is_out_of_memory, unless_out_of_memory
 from gradcost.engine.techniques.checkpoint import heap
@@ -20,7 +19,8 @@ from gradcost.engine.techniques.checkpoint.plan import CheckpointPlan, device_of
 from gradcost.errors import BudgetError, CheckpointError, GradcostError, SpecError
 from gradcost.profile import CheckpointSummary
 from gradcost.spec.root import parse_section
-from gradcost.spec.strategies import Checkpoint, Policy, budget_bytes
+from gradcost.spec.techniques.budget import budget_bytes
+from gradcost.spec.techniques.checkpoint import Checkpoint, Policy
 from gradcost.units import format_bytes
 
 # A budget this close to the predicted plain peak is settled by running the plain step.
@@ -94,10 +94,6 @@ def plan_checkpoints(
     if error := budget_error(plan.summary):
         raise error
     return plan
-
-
-def has_lazy_layers(model: nn.Module) -> bool:
-    return any(map(is_lazy, chain(model.parameters(), model.buffers())))
 
 
 def plan_step(dry_run: DryRun, strategy: Checkpoint) -> CheckpointPlan:

@@ -13,7 +13,6 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from gradcost.engine.models import Workload
 from gradcost.engine.techniques.pipeline.graph.attributes import digest_of
 from gradcost.engine.techniques.pipeline.graph.balance import carried_over
 from gradcost.engine.techniques.pipeline.graph.children import by_children, call_arguments, is_chain
@@ -114,13 +113,6 @@ class Programs:
 
 def as_called(model: nn.Module, inputs: object) -> object:
     return call_arguments(inputs) if is_chain(model) else inputs
-
-
-def initialise_lazy_layers(model: nn.Module, inputs: object) -> None:
-    if any(nn.parameter.is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):
-        with torch.no_grad():
-            Workload(model=model, inputs=as_called(model, inputs)).forward()
-        torch.clear_autocast_cache()
 
 
 class Cutting:

@@ -9,19 +9,20 @@ import torch
 from torch import Tensor, distributed, nn
 
 from gradcost.engine.models import Workload
-from gradcost.engine.models.workload import mapped
-from gradcost.engine.techniques.pipeline.cutting import Cutting
+from gradcost.engine.slicing.batch import Batch
+from gradcost.engine.slicing.reading import Tapes
+from gradcost.engine.techniques.pipeline.cutting import Cutting, as_called
+from gradcost.engine.techniques.pipeline.graph.attributes import digest_of
 from gradcost.engine.techniques.pipeline.nests import take_apart
 from gradcost.engine.techniques.pipeline.runtime.losses import Losses
 from gradcost.engine.techniques.pipeline.runtime.runner import Runner
 from gradcost.engine.techniques.pipeline.runtime.sums import sum_over
 from gradcost.engine.techniques.pipeline.stages import Stage
-from gradcost.engine.techniques.pipeline.weighting import warning_of
-from gradcost.engine.training.slices import first_axis, pieces_of
-from gradcost.errors import PipelineError, SpecError
+from gradcost.engine.techniques.pipeline.weights import on_device, weights_of
+from gradcost.errors import PipelineError, SlicingWarning, SpecError
 from gradcost.spec.names import RefusalError
 from gradcost.spec.root import parse_section
-from gradcost.spec.strategies import Flow
+from gradcost.spec.techniques.pipeline import Flow
 
 
 class Pipeline:
@@ -55,11 +56,10 @@ class Pipeline:
         self.stages = list(stages[rank::ranks])
         self.is_last = self.stages[-1] is stages[-1]
         self._workload = Workload(model=cutting.state.model, inputs=None, loss=loss_fn)
-        self._weighting, self._cutting = stages[0].weighting, cutting
-        example = Workload(model=cutting.state.model, inputs=stages[0].example)
-        self._is_cut = [
-            t.shape[:1] == (first_axis(example),) for t in take_apart(example.inputs)[1]
-        ]
+        self._cutting = cutting
+        example = Batch(Workload(model=cutting.state.model, inputs=stages[0].example))
+        self._is_cut = [t.shape[:1] == (example.size,) for t in take_apart(example.whole.inputs)[1]]
+        self._tapes: tuple[object, Tapes] = None, {}
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         _check_agreement(cutting, self._flow)
@@ -83,25 +83,29 @@ class Pipeline:
         only the loss is computed. `weights` multiply the micro-batches' losses, in place of the
         ones that gradcost would find.
         """
-        flow, pieces = self._pieces(inputs, target if self.is_last else None)
-        if weights is not None and len(weights) != len(pieces):
-            raise SpecError(f"weights: has {len(weights)} numbers for {len(pieces)} micro-batches.")
+        flow, batch, rows = self._sliced(inputs, target if self.is_last else None)
+        if weights is not None and len(weights) != len(rows):
+            raise SpecError(f"weights: has {len(weights)} numbers for {len(rows)} micro-batches.")
+        losses = Losses(pieces := batch.pieces(rows), () if weights is None else weights)
 
-        def weigh(output: Any) -> Sequence[float]:
-            found = self._weighting.weights(pieces, output, self.device)
-            if found.doubt:
-                warnings.warn(f"{warning_of(found)} Pass `weights` to step.", stacklevel=1)
-            return found.values
+        def weigh() -> None:
+            if self.is_last and weights is None:
+                found = weights_of(batch, rows, self._cutting.state, self.device, self._known())
+                losses.weights = found.values
+                for note in found.notes:
+                    warnings.warn(
+                        f"{note} Or pass `weights` to step.", SlicingWarning, stacklevel=4
+                    )
 
-        losses = Losses(pieces, weigh if weights is None else lambda _: weights)
-        self._runner.run(flow, [piece.inputs for piece in pieces], losses.finish, losses.collect)
+        microbatches = [piece.inputs for piece in pieces]
+        self._runner.run(flow, microbatches, losses.finish, losses.collect, meanwhile=weigh)
         return losses.total
 
     def outputs(self, inputs: Any) -> list[Any] | None:
         """The model's output on each micro-batch, on the last rank. No gradients are taken."""
         outputs: list[Any] = []
-        flow, pieces = self._pieces(inputs, None)
-        microbatches = [piece.inputs for piece in pieces]
+        flow, batch, rows = self._sliced(inputs, None)
+        microbatches = [piece.inputs for piece in batch.pieces(rows)]
         with torch.no_grad():
             self._runner.run(
                 flow, microbatches, lambda _, out: out, lambda _, out: outputs.append(out)
@@ -120,27 +124,33 @@ class Pipeline:
         nn.utils.clip_grads_with_norm_(list(self.parameters()), max_norm, norm := squares.sqrt())
         return norm
 
-    def _pieces(self, inputs: Any, target: Any) -> tuple[Flow, list[Workload]]:
+    def _sliced(self, inputs: Any, target: Any) -> tuple[Flow, Batch, list[range]]:
         inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs
-        target = mapped(target, lambda tensor: tensor.to(self.device))
-        batch = replace(self._workload, inputs=inputs, target=target)
-        if any(tensor.grad_fn for tensor in batch.tensors()):
-            raise PipelineError(
-                "The batch has a history in autograd, which each micro-batch would go through "
-                "again. Detach it, or make what computes it part of the model."
-            )
-        flow = _fitted(self._flow, first_axis(batch))
-        pieces = pieces_of(batch, flow.microbatches, None, "microbatches")
-        nest, whole = take_apart(inputs)
-        if len(whole) != len(self._is_cut) or all(self._is_cut):
-            return flow, pieces
-
+        whole = replace(
+            self._workload, inputs=as_called(self._workload.model, inputs), target=target
+        )
+        tensors = take_apart(inputs)[1]
         # A mask may be as long as the batch by chance, but hardly as long as the example too.
-        def mended(piece: Workload) -> Workload:
-            options = zip(take_apart(piece.inputs)[1], whole, self._is_cut, strict=True)
-            return replace(piece, inputs=nest.filled([a if cut else b for a, b, cut in options]))
+        pairs = zip(tensors, self._is_cut, strict=True) if len(tensors) == len(self._is_cut) else ()
+        batch = Batch(
+            on_device(whole, self.device), shared=[t for t, is_cut in pairs if not is_cut]
+        )
+        batch.require_no_history(PipelineError)
+        flow = _fitted(self._flow, batch.size)
+        return flow, batch, batch.split(flow.microbatches, "microbatches")
 
-        return flow, [*map(mended, pieces)]
+    def _known(self) -> Tapes | None:
+        """An exported model runs the same ops while its setting stays, and so do torch's losses."""
+        programs, loss = self._cutting.programs, self._workload.loss
+        is_stock = isinstance(loss, nn.Module) and type(loss).__module__ == "torch.nn.modules.loss"
+        if programs.first.export_error or not (loss is None or is_stock):
+            return None
+        modules = [*self._workload.modules()[1:].modules()]
+        buffers = [id(buffer) for buffer in self._workload.modules().buffers()]
+        setting = self._runner.signatures[0][:2], digest_of(modules), buffers
+        if setting != self._tapes[0]:
+            self._tapes = setting, {}
+        return self._tapes[1]
 
 
 def _fitted(flow: Flow, samples: int) -> Flow:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from gradcost.engine.techniques.pipeline.private import order_of_work
-from gradcost.spec.strategies import Schedule
+from gradcost.spec.techniques.pipeline import Schedule
 
 # Under zero-bubble, `backward` gives only the inputs' gradients, and `weights` the rest.
 Work = Literal["forward", "backward", "weights"]

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import distributed, nn
 
-from gradcost.engine.techniques.pipeline.cutting import Cutting, Programs, initialise_lazy_layers
+from gradcost.engine.models.workload import Workload, initialise_lazy_layers
+from gradcost.engine.techniques.pipeline.cutting import Cutting, Programs, as_called
 from gradcost.engine.techniques.pipeline.graph import balance as cuts
 from gradcost.engine.techniques.pipeline.graph.survey import survey
 from gradcost.engine.techniques.pipeline.nests import take_apart
 from gradcost.engine.techniques.pipeline.stages import Stage, stages_of
 from gradcost.errors import SpecError
 from gradcost.spec.root import parse_section
-from gradcost.spec.strategies import Cuts
+from gradcost.spec.techniques.pipeline import Cuts
 
 
 def split(
@@ -39,7 +40,7 @@ def split(
         raise TypeError(f"split() takes an nn.Module, but got {type(model).__name__}.")
     asked = parse_section(Cuts, {"stages": stages, "balance": balance})
     inputs = dict(inputs) if isinstance(inputs, MutableMapping) else inputs
-    initialise_lazy_layers(model, inputs)
+    initialise_lazy_layers(Workload(model=model, inputs=as_called(model, inputs)))
     programs = Programs(model)
     known = (*take_apart(inputs)[1], *programs.state.read().values())
     device = torch.device(device or next((tensor.device for tensor in known), "cpu"))

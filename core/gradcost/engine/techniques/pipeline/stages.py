@@ -8,13 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from gradcost.engine.models.workload import mapped
-from gradcost.engine.techniques.pipeline.cutting import Cutting, Signature, as_called
+from gradcost.engine.techniques.pipeline.cutting import Cutting, Signature
 from gradcost.engine.techniques.pipeline.graph.children import call_arguments
 from gradcost.engine.techniques.pipeline.graph.part import Part
 from gradcost.engine.techniques.pipeline.graph.program import Program, Values, last_uses
 from gradcost.engine.techniques.pipeline.nests import take_apart
 from gradcost.engine.techniques.pipeline.shell import mirror
-from gradcost.engine.techniques.pipeline.weighting import Weighting
 from gradcost.errors import PipelineError
 
 
@@ -25,10 +24,9 @@ class Stage(nn.Module):
     takes what the one before returned, which is one tensor or a tuple of all that is still needed.
     """
 
-    def __init__(self, cutting: Cutting, index: int, example: object, weighting: Weighting) -> None:
+    def __init__(self, cutting: Cutting, index: int, example: object) -> None:
         super().__init__()
         self.cutting, self.index, self.example = cutting, index, example
-        self.weighting = weighting
         self.training = cutting.state.model.training
         mirror(self, cutting.state, cutting.held[index])
 
@@ -144,5 +142,4 @@ def _with_batch_scaled(example: object, ratio: Fraction) -> object:
 
 
 def stages_of(cutting: Cutting, example: object) -> list[Stage]:
-    weighting = Weighting(cutting.programs, as_called(cutting.state.model, example))
-    return [Stage(cutting, index, example, weighting) for index in range(len(cutting.first))]
+    return [Stage(cutting, index, example) for index in range(len(cutting.first))]

@@ -54,7 +54,9 @@ def differences(results: Tensors, file: Path) -> list[Difference]:
         ]
 
 
-def verdict(found: Sequence[Difference], expected: Sequence[str], dtype: torch.dtype) -> Check:
+def verdict(
+    found: Sequence[Difference], expected: Sequence[str], dtypes: set[torch.dtype]
+) -> Check:
     reported = {each.name for each in found}
     found = [*found, *(Difference(name, inf, 0.0) for name in expected if name not in reported)]
     if not any(each.error or each.size for each in found):
@@ -63,7 +65,7 @@ def verdict(found: Sequence[Difference], expected: Sequence[str], dtype: torch.d
     gradients = [each for each in found if each.kind == GRADIENT]
     max_error = max(gradients or found, key=lambda each: each.error).finite_error
     share, worst = worst_of(found)
-    if share <= tolerance_of([dtype]):
+    if share <= tolerance_of(dtypes):
         what = "The loss and the gradients are" if gradients else "The output is"
         note = f"{what} the unsplit model's on the same micro-batches, with dropout off."
         return Check(passed=True, max_error=max_error, note=note)

@@ -2,17 +2,16 @@
 
 import gc
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from gradcost.engine.job import Bench, Verdict
-from gradcost.engine.ranks.group import RankGroup
+from gradcost.engine.measure.figures import Figures
+from gradcost.engine.slicing.check import Finding, finding_of
 from gradcost.engine.techniques.pipeline.job import check, summary
-from gradcost.engine.techniques.pipeline.job.batch import fingerprint, strategy_of
+from gradcost.engine.techniques.pipeline.job.batch import Unsplit, fingerprint
 from gradcost.engine.techniques.pipeline.job.messages import (
     RankRequest,
     StageReport,
@@ -22,7 +21,8 @@ from gradcost.engine.techniques.pipeline.job.messages import (
 )
 from gradcost.engine.techniques.pipeline.job.planning import Layout, Planner
 from gradcost.engine.techniques.pipeline.job.reference import Reference, write_reference
-from gradcost.engine.training.loop import Figures
+from gradcost.engine.techniques.pipeline.job.stage import run_stage
+from gradcost.engine.training.job import Built, Job, Measure, Outcome
 from gradcost.errors import JobFailedError
 from gradcost.profile import Check
 from gradcost.spec import Spec
@@ -47,50 +47,42 @@ class _Plan:
     # By the number of stages.
     layouts: dict[int, Layout]
     reference: Reference | None
-    resolved: dict[str, Any]
-    is_training: bool
+    finding: Finding
+    built: Built
     notes: list[str]
 
 
-def spawn_ranks(spec: Spec, folder: Path | None = None, is_untouched: bool = False) -> RankGroup:
-    return RankGroup(strategy_of(spec).stages, folder, is_untouched)
-
-
-def run_pipeline(bench: Bench) -> tuple[Figures, Verdict]:
-    spec = bench.request.spec
-    stages = strategy_of(spec).stages
-    with ExitStack() as stack:
-        ranks = bench.ranks or stack.enter_context(spawn_ranks(spec))
-        devices, turns = _devices(bench, stages)
-        plan = _plan(bench, ranks.folder, devices)
+class PipelinePart(Unsplit):
+    def run(self, job: Job, proceed: Measure) -> Outcome:
+        """The stages measure, and this process does not."""
+        spec, stages, ranks = job.spec, self.section.stages, job.ranks
+        assert ranks is not None
+        devices, turns = _devices(job, stages)
+        plan = _plan(job, ranks.folder, devices)
         # Only now is nothing left that holds this process's model.
         gc.collect()
         torch.cuda.empty_cache()
-        reports = ranks.run(plan.asked, turns, bench.progress)
-        if file := bench.request.tensors_file:
+        work = partial(run_stage, plan.asked)
+        reports = ranks.run(work, job.request, turns, job.progress, "Stage")
+        if file := job.request.tensors_file:
             _merge_tensors([tensors_file(ranks.folder, stage) for stage in range(stages)], file)
-    gathered = summary.Gathered(
-        plan.layouts, stages, reports, is_simulated=turns < stages or spec.estimate
-    )
-    figures = Figures(
-        memory=reports[gathered.fullest].memory,
-        time=gathered.time,
-        calls=gathered.calls,
-        functions=gathered.functions,
-        resolved=plan.resolved,
-        is_training=plan.is_training,
-        notes=[
-            *(() if spec.estimate else _notes(bench, gathered, turns)),
-            *plan.notes,
-            *gathered.notes,
-        ],
-    )
-    verdict = Verdict(
-        check=_check(plan.reference, reports),
-        strategy=gathered.summary.model_dump(),
-        error=_over_limit(spec, gathered.fullest, figures.memory.peak_bytes),
-    )
-    return figures, verdict.with_totals(plan.reference.totals if plan.reference else None)
+        is_simulated = turns < stages or spec.estimate
+        gathered = summary.Gathered(plan.layouts, stages, reports, is_simulated)
+        notes = [] if spec.estimate else [*_notes(job, gathered, turns)]
+        figures = Figures(
+            memory=reports[gathered.fullest].memory,
+            time=gathered.time,
+            calls=gathered.calls,
+            functions=gathered.functions,
+            notes=notes + plan.notes + gathered.notes,
+        )
+        return Outcome(
+            figures=figures,
+            built=plan.built,
+            check=_check(plan.reference, reports),
+            summary=summary.without_times(gathered.summary) if spec.estimate else gathered.summary,
+            error=_over_limit(spec, gathered.fullest, figures.memory.peak_bytes),
+        ).with_finding(plan.finding)
 
 
 def _over_limit(spec: Spec, stage: int, peak_bytes: int) -> JobFailedError | None:
@@ -103,49 +95,49 @@ def _over_limit(spec: Spec, stage: int, peak_bytes: int) -> JobFailedError | Non
     )
 
 
-def _devices(bench: Bench, stages: int) -> tuple[list[str], int]:
+def _devices(job: Job, stages: int) -> tuple[list[str], int]:
     """Each stage's device, and how many stages can compute at once undisturbed."""
-    if bench.device.torch.type == "cpu":
-        return ["cpu"] * stages, max(1, usable_cores() // bench.request.spec.threads)
+    if job.device.torch.type == "cpu":
+        return ["cpu"] * stages, max(1, usable_cores() // job.spec.threads)
     if (gpus := torch.cuda.device_count()) >= stages:
         return [f"cuda:{stage}" for stage in range(stages)], stages
     return [f"cuda:{stage % gpus}" for stage in range(stages)], 1
 
 
-def _plan(bench: Bench, folder: Path, devices: list[str]) -> _Plan:
-    spec = bench.request.spec
-    strategy = strategy_of(spec)
-    bench.progress("exporting the model")
-    planner = Planner(bench.request, bench.device)
+def _plan(job: Job, folder: Path, devices: list[str]) -> _Plan:
+    spec = job.spec
+    job.progress("exporting the model")
+    planner = Planner(job)
+    strategy = planner.part.section
     workload, first = planner.workload, planner.programs.first
     own_fingerprint = fingerprint(workload)
     layouts = {}
     for count in dict.fromkeys([strategy.stages, *(() if spec.estimate else strategy.predict)]):
         if count == strategy.stages or planner.has_room(count):
-            bench.progress(f"dry run of {count} {'stages' if count > 1 else 'stage'}")
+            job.progress(f"dry run of {count} {'stages' if count > 1 else 'stage'}")
             layouts[count] = planner.layout(count)
     asked = RankRequest(
-        request=bench.request,
+        request=job.request,
+        parts=job.parts,
+        weights=planner.weights.values,
         devices=devices,
         cuts=layouts[strategy.stages].cuts,
         variants=packed(planner.programs.variants),
         fingerprint=own_fingerprint,
     )
-    file, device, reference = reference_file(folder), bench.device.torch, None
+    reference = None
     if not spec.estimate:
-        bench.progress("running the unsplit model")
-        reference = write_reference(
-            workload, planner.programs, planner.weighting, spec, device, file
-        )
-    notes = [*workload.notes, *first.notes, *(reference.notes if reference else ())]
+        job.progress("running the unsplit model")
+        reference = write_reference(planner, reference_file(folder))
+    notes = [*workload.notes, *first.notes]
     if first.export_error:
         notes.append(f"The model is cut only between its children, because {first.export_error}.")
     return _Plan(
         asked=asked,
         layouts=layouts,
         reference=reference,
-        resolved=workload.resolved,
-        is_training=workload.model.training,
+        finding=(reference and reference.finding) or finding_of(planner.weights),
+        built=Built.of(workload)._replace(sums_loss=None),
         notes=notes,
     )
 
@@ -154,13 +146,13 @@ def _check(reference: Reference | None, reports: list[StageReport]) -> Check:
     if reference is None:
         return _TOO_LARGE
     differences = [difference for report in reports for difference in report.differences]
-    verdict = check.verdict(differences, reference.names, reference.dtype)
+    verdict = check.verdict(differences, reference.names, reference.dtypes)
     return _OTHER_DRAWS if verdict.passed is False and reference.has_drawn else verdict
 
 
-def _notes(bench: Bench, gathered: summary.Gathered, turns: int) -> Iterator[str]:
+def _notes(job: Job, gathered: summary.Gathered, turns: int) -> Iterator[str]:
     if gathered.is_simulated:
-        room = f"cores for {turns}" if bench.device.torch.type == "cpu" else "fewer GPUs"
+        room = f"cores for {turns}" if job.device.torch.type == "cpu" else "fewer GPUs"
         yield (
             f"There are {gathered.stages} stages, but {room}. They took turns, so bytes and "
             "functions are measured, but the step's time, the idle times and the timeline are "

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
@@ -12,24 +13,10 @@ import torch
 from gradcost.engine.measure.recorder.calls import Call
 from gradcost.engine.techniques.pipeline.cutting import Signature, Variant
 from gradcost.engine.techniques.pipeline.private import OpOverload
+from gradcost.engine.training.job import Part
 from gradcost.engine.verify.compare import Difference
 from gradcost.profile import Lap, Link, Memory
 from gradcost.wire import Request
-
-
-@dataclass(frozen=True)
-class Rank:
-    stage: int
-    stages: int
-    # Shared by the stages and the engine process.
-    folder: Path
-    # Held while a stage has the whole model, and while it computes.
-    building: Any
-    turn: Any
-
-    @property
-    def reference_file(self) -> Path:
-        return reference_file(self.folder)
 
 
 def reference_file(folder: Path) -> Path:
@@ -43,9 +30,11 @@ def tensors_file(folder: Path, stage: int) -> Path:
 @dataclass(frozen=True, kw_only=True)
 class RankRequest:
     request: Request
+    parts: Mapping[str, type[Part[Any]]]
     # Each stage's.
     devices: list[str]
     cuts: list[int]
+    weights: list[float]
     # Read only once the model's code is imported. If None, each stage exports for itself.
     variants: bytes | None
     # Of the engine process's model and batch.

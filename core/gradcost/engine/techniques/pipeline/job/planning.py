@@ -1,32 +1,27 @@
 """What the engine process works out before its stages start: cuts and forecasts."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 
-from gradcost.engine.measure.recorder.devices import Device
 from gradcost.engine.measure.recorder.storages import storages_of
-from gradcost.engine.models.workload import mapped
 from gradcost.engine.ops import estimating
 from gradcost.engine.out_of_memory import unless_out_of_memory
+from gradcost.engine.slicing.batch import Batch
+from gradcost.engine.slicing.weights import Weights
 from gradcost.engine.techniques.pipeline.cutting import Cutting, Programs
 from gradcost.engine.techniques.pipeline.graph import balance
 from gradcost.engine.techniques.pipeline.graph.part import routes_of
 from gradcost.engine.techniques.pipeline.graph.survey import OpCost, survey
-from gradcost.engine.techniques.pipeline.job.batch import (
-    LossTaker,
-    built_on_host,
-    microbatches_of,
-    modes_of,
-    strategy_of,
-)
+from gradcost.engine.techniques.pipeline.job.batch import Unsplit, modes_of
 from gradcost.engine.techniques.pipeline.job.step import tensors_read
 from gradcost.engine.techniques.pipeline.outline import Outline, outline
 from gradcost.engine.techniques.pipeline.predict.dry_run import DryRun, dry_run_optimizer
 from gradcost.engine.techniques.pipeline.predict.forecast import Forecast
+from gradcost.engine.techniques.pipeline.runtime.losses import Losses
 from gradcost.engine.techniques.pipeline.runtime.sums import serial_bytes
 from gradcost.engine.techniques.pipeline.schedule import (
     Action,
@@ -36,14 +31,10 @@ from gradcost.engine.techniques.pipeline.schedule import (
     orders,
     ticks,
 )
-from gradcost.engine.techniques.pipeline.weighting import Weighting
-from gradcost.engine.training.slices import first_axis
+from gradcost.engine.techniques.pipeline.weights import on_device, weights_of
+from gradcost.engine.training.job import Job, part_in
 from gradcost.errors import SpecError
-from gradcost.spec.strategies import Pipeline
-from gradcost.wire import Request
-
-# Of a weight: itself, its gradient, and the optimizer's state.
-_WEIGHT_COPIES = {"adam": 4, "adamw": 4}
+from gradcost.spec.techniques.pipeline import Pipeline
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,23 +54,23 @@ class Layout:
 
 
 class Planner:
-    def __init__(self, request: Request, device: Device) -> None:
-        self._spec, self._device = request.spec, device
-        self.workload = workload = built_on_host(request)
-        self.programs = Programs(workload.model)
-        self._pieces = microbatches_of(workload, self._spec)
-        self._modes = partial(modes_of(self._spec).entered, device.torch)
-        with self._modes():
-            self.programs.signatures([piece.inputs for piece in self._pieces], device.torch)
-        self.weighting = Weighting(self.programs, self._pieces[0].inputs)
+    def __init__(self, job: Job) -> None:
+        self._spec, self._device, device = job.spec, job.device, job.device.torch
+        self.step = step = job.step()
+        self.part, self.workload = part, workload = part_in(step, Unsplit), step.workload
+        self.programs, self._pieces = Programs(workload.model), part.pieces(workload)
+        self._modes = partial(modes_of, step)
         if isinstance(workload.loss, torch.nn.Module):
-            workload.loss.to(device.torch)
-        move = partial(mapped, change=lambda tensor: tensor.to(device.torch))
-        placed = [replace(piece, target=move(piece.target)) for piece in self._pieces]
-        self._losses = LossTaker(placed, self.weighting, device.torch)()
+            workload.loss.to(device)
+        batch, self.weights = Batch(on_device(workload, device)), Weights([1.0] * len(part.rows))
+        with self._modes():
+            self.programs.signatures([piece.inputs for piece in self._pieces], device)
+            if self._spec.backward:
+                self.weights = weights_of(batch, part.rows, self.programs.state, device)
+        self._losses = Losses(batch.pieces(part.rows), self.weights.values)
 
     def has_room(self, stages: int) -> bool:
-        parts = stages * strategy_of(self._spec).parts_per_stage
+        parts = stages * self.part.section.parts_per_stage
         return parts <= len(self.programs.first.cut_points) + 1
 
     def layout(self, stages: int, microbatches: int | None = None) -> Layout:
@@ -87,7 +78,7 @@ class Planner:
 
         Those that are added are of the same size.
         """
-        asked = strategy_of(self._spec)
+        asked = self.part.section
         count = microbatches or asked.enough_microbatches(stages)
         change: dict[str, Any] = {"stages": stages, "microbatches": count}
         if stages != asked.stages and isinstance(asked.balance, list):
@@ -103,7 +94,7 @@ class Planner:
             route for key in self.programs.variants for route in routes_of(cutting.parts(key))
         }
         own_ticks = ticks(table, routes)
-        sizes = [first_axis(piece) for piece in self._pieces]
+        sizes = [*map(len, self.part.rows)]
         samples = sum(sizes) + sizes[0] * (strategy.microbatches - len(sizes))
         forecast = partial(self._forecast, cutting, strategy, own_ticks)
         return Layout(
@@ -135,10 +126,8 @@ class Planner:
         if strategy.balance == "time":
             forwards = 2 if is_recomputed else 1
             return balance.cuts_by_time(program, self._costs, parts, self._device.torch, forwards)
-        optimizer = self._spec.optimizer
-        copies = _WEIGHT_COPIES.get(
-            optimizer.kind, 1 + self._spec.backward + bool(optimizer.momentum)
-        )
+        # Of a weight: itself, its gradient, and the optimizer's state.
+        copies = 1 + self._spec.backward + self._spec.optimizer.states
         held = [1] * parts if is_recomputed else in_flight(table)
         return balance.cuts_by_size(program, self._costs, held, copies)
 

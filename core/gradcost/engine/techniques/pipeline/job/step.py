@@ -1,7 +1,7 @@
 """One stage's share of a job's step."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -9,28 +9,23 @@ import torch
 from torch import Tensor, distributed, nn
 
 from gradcost.engine.models import Workload
-from gradcost.engine.techniques.pipeline.cutting import Cutting
+from gradcost.engine.ranks.group import Rank
+from gradcost.engine.techniques.pipeline.cutting import Cutting, Programs
 from gradcost.engine.techniques.pipeline.job import check
-from gradcost.engine.techniques.pipeline.job.batch import (
-    LossTaker,
-    microbatches_of,
-    modes_of,
-    strategy_of,
-)
-from gradcost.engine.techniques.pipeline.job.messages import Rank
+from gradcost.engine.techniques.pipeline.job.batch import Unsplit, fingerprint, modes_of
+from gradcost.engine.techniques.pipeline.job.messages import RankRequest, reference_file, unpacked
 from gradcost.engine.techniques.pipeline.job.stopwatch import Stopwatch
 from gradcost.engine.techniques.pipeline.nests import take_apart
+from gradcost.engine.techniques.pipeline.runtime.losses import Losses
 from gradcost.engine.techniques.pipeline.runtime.runner import Runner
 from gradcost.engine.techniques.pipeline.runtime.sums import anywhere
 from gradcost.engine.techniques.pipeline.runtime.transport import is_nccl
-from gradcost.engine.techniques.pipeline.shell import mirror
-from gradcost.engine.techniques.pipeline.weighting import Weighting, warning_of
-from gradcost.engine.training.step import Step
+from gradcost.engine.training.step import Proceed, Ranks, Step
 from gradcost.engine.verify.compare import Difference
 from gradcost.engine.verify.determinism import deterministic
 from gradcost.engine.verify.state import buffers_spared
+from gradcost.errors import SpecError
 from gradcost.profile import Lap, Task
-from gradcost.spec import Optimizer, Spec
 
 
 def tensors_read(workload: Workload, cutting: Cutting, stage: int, stages: int) -> list[Tensor]:
@@ -42,103 +37,100 @@ def tensors_read(workload: Workload, cutting: Cutting, stage: int, stages: int) 
     return list({id(tensor): tensor for tensor in read}.values())
 
 
-class StageStep(Step):
-    def __init__(
-        self,
-        workload: Workload,
-        cutting: Cutting,
-        weighting: Weighting,
-        spec: Spec,
-        device: torch.device,
-        rank: Rank,
-    ) -> None:
+class StagePart(Unsplit, Ranks):
+    has_others = True
+    plan: tuple[RankRequest, Rank]
+
+    def prepare(self, step: Step) -> None:
         """It frees all that other stages hold."""
-        self._held = cutting.held_by(rank.stage, rank.stages)
-        self._is_last = rank.stage == rank.stages - 1
-        read = {id(t) for t in tensors_read(workload, cutting, rank.stage, rank.stages)}
-        cutting.keep(rank.stage, rank.stages, device)
-        mirror(shell := nn.Module(), cutting.state, self._held)
-        own = Workload(model=shell, inputs=(), loss=workload.loss if self._is_last else None)
-        is_trained = any(parameter.requires_grad for parameter in own.modules().parameters())
-        idle = {} if is_trained else {"optimizer": Optimizer(kind="none")}
-        super().__init__(own, spec.model_copy(update=idle), device)
-        self.workload = replace(workload, loss=own.loss).with_tensors(
-            lambda t: (
-                t.detach().to(device if id(t) in read else "meta").requires_grad_(t.requires_grad)
+        super().prepare(step)
+        (asked, rank), workload, device = self.plan, step.workload, step.device
+        if fingerprint(workload) != asked.fingerprint:
+            raise SpecError(
+                "model.factory: gives another model or batch each time, and every stage calls it. "
+                "Draw from torch's, NumPy's or Python's global generator, or seed your own."
             )
+        programs = Programs(workload.model, unpacked(asked.variants))
+        with modes_of(step):
+            programs.signatures([piece.inputs for piece in self.pieces(workload)], device)
+        self._cutting = cutting = Cutting(programs, asked.cuts)
+        self._rank, self._device, self._is_last = rank, device, rank.index == rank.count - 1
+        read = {id(t) for t in tensors_read(workload, cutting, rank.index, rank.count)}
+        cutting.keep(rank.index, rank.count, device)
+        if self._is_last and isinstance(workload.loss, nn.Module):
+            workload.loss.to(device)
+        # The engine process gives the model's notes, once.
+        own = replace(workload, loss=workload.loss if self._is_last else None, notes=())
+        step.ranks, step.workload = (
+            self,
+            own.with_tensors(
+                lambda t: (
+                    t.detach()
+                    .to(device if id(t) in read else "meta")
+                    .requires_grad_(t.requires_grad)
+                )
+            ),
         )
+        self._pieces = self.pieces(step.workload)
+        self._runner: Runner | None = None
         # Of each step so far.
         self.steps: list[tuple[float, float, list[Lap]]] = []
         self.sent_bytes = 0
-        self._cutting, self._spec, self._rank = cutting, spec, rank
-        self._pieces = microbatches_of(self.workload, spec)
-        self._losses = LossTaker(self._pieces, weighting, device)
-        self._runner: Runner | None = None
 
-    def __call__(self, before_update: Callable[[], None] | None = None) -> None:
-        runner = self._runner = self._runner or self._new_runner()
-        stopwatch = Stopwatch(self._rank.stage, self._device)
+    def gradients(self, step: Step, proceed: Proceed) -> None:
+        self._runner = self._runner or Runner(self._cutting, self._device)
+        self._stopwatch = Stopwatch(self._rank.index, self._device)
+        self._run(step, self._runner, self._task)
+        self.sent_bytes = self._runner.sent_bytes
 
-        @contextmanager
-        def around(task: Task, part: int | None, microbatch: int | None) -> Iterator[None]:
-            with self._rank.turn:
-                with stopwatch.lap(task, part, microbatch):
-                    yield
-                if self._device.type == "cuda" and not is_nccl(self._device):
-                    # The stages share a GPU, and the turn is not over until its kernels are.
-                    torch.cuda.synchronize(self._device)
-
-        self._run(runner, around)
-        self.sent_bytes = runner.sent_bytes
-        if before_update is not None:
-            before_update()
-        if self.optimizer is not None:
-            with around("optimizer", None, None):
-                self.update()
-        self.steps.append(stopwatch.stop())
+    def update(self, step: Step, proceed: Proceed) -> None:
+        with self._task("optimizer") if step.optimizer else nullcontext():
+            proceed()
+        self.steps.append(self._stopwatch.stop())
 
     def anywhere(self, condition: bool) -> bool:
-        return anywhere(condition, range(self._rank.stages), self._device)
-
-    def notes(self) -> list[str]:
-        weights = self._losses.weights
-        return [warning_of(weights)] if weights and weights.doubt else []
+        return anywhere(condition, range(self._rank.count), self._device)
 
     def line_up(self) -> None:
         distributed.barrier()
 
-    def differences(self) -> list[Difference]:
+    def differences(self, step: Step) -> list[Difference]:
         """From the reference, in a step of its own that leaves nothing behind."""
-        state = self._cutting.state
+        state, rank = self._cutting.state, self._rank
         with buffers_spared(state.model, with_attributes=True):
             with deterministic(state.model, self._device):
-                last = self._run(self._new_runner(), None, keeps_output=True)
-            with_buffers = not strategy_of(self._spec).deferred_batch_norm
-            results = check.results_of(state, self._held, with_buffers)
-            with torch.set_grad_enabled(self._spec.backward):
-                results |= check.end_results(self.workload, last) if self._is_last else {}
-            found = check.differences(results, self._rank.reference_file)
-        self.clear_gradients()
+                last = self._run(step, Runner(self._cutting, self._device), None, keeps_output=True)
+            held = self._cutting.held_by(rank.index, rank.count)
+            results = check.results_of(state, held, not self.section.deferred_batch_norm)
+            with torch.set_grad_enabled(step.spec.backward):
+                results |= check.end_results(step.workload, last) if self._is_last else {}
+            found = check.differences(results, reference_file(rank.folder))
+        step.workload.clear_gradients()
         return found
 
-    def _new_runner(self) -> Runner:
-        return Runner(self._cutting, self._device)
+    @contextmanager
+    def _task(
+        self, task: Task, part: int | None = None, microbatch: int | None = None
+    ) -> Iterator[None]:
+        with self._rank.turn:
+            with self._stopwatch.lap(task, part, microbatch):
+                yield
+            if self._device.type == "cuda" and not is_nccl(self._device):
+                # The stages share a GPU, and the turn is not over until its kernels are.
+                torch.cuda.synchronize(self._device)
 
-    def _run(self, runner: Runner, around: Any, keeps_output: bool = False) -> Any:
+    def _run(self, step: Step, runner: Runner, around: Any, keeps_output: bool = False) -> Any:
         """On the last stage it gives the loss, or without backward the last output if asked."""
-        microbatches, losses = [piece.inputs for piece in self._pieces], self._losses()
-        flow = strategy_of(self._spec)
-        with modes_of(self._spec).entered(self._device):
-            if self._spec.backward:
-                runner.run(flow, microbatches, losses.finish, losses.collect, around)
+        microbatches, last = [piece.inputs for piece in self._pieces], len(self._pieces) - 1
+        losses, kept = Losses(self._pieces, self.plan[0].weights), dict[int, Any]()
+
+        def output_of(index: int, output: Any) -> Any:
+            step.workload.observed(output)
+            return output if keeps_output and index == last else None
+
+        with modes_of(step):
+            if step.spec.backward:
+                runner.run(self.section, microbatches, losses.finish, losses.collect, around)
                 return losses.total
-            kept: dict[int, Any] = {}
-            wanted = len(microbatches) - 1 if keeps_output else None
-            runner.run(
-                flow,
-                microbatches,
-                lambda i, out: out if i == wanted else None,
-                kept.__setitem__,
-                around,
-            )
-            return kept.get(len(microbatches) - 1)
+            runner.run(self.section, microbatches, output_of, kept.__setitem__, around)
+            return kept.get(last)

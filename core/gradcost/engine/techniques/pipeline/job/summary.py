@@ -4,13 +4,13 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import replace
 
+from gradcost.engine.estimate.profile import untimed, untimed_memory
 from gradcost.engine.measure.recorder.calls import Call, merge_calls
 from gradcost.engine.techniques.pipeline.job.messages import StageReport
 from gradcost.engine.techniques.pipeline.job.planning import Layout
 from gradcost.engine.techniques.pipeline.predict.forecast import pace_of
 from gradcost.engine.techniques.pipeline.predict.timing import Costs, bubble, busy_seconds, simulate
-from gradcost.engine.training.loop import Timing
-from gradcost.profile import Lap, PipelineSummary, PredictedStage, Prediction, StageSummary
+from gradcost.profile import Lap, PipelineSummary, PredictedStage, Prediction, StageSummary, Time
 
 # A step's seconds, and its laps counted from its start.
 Timeline = tuple[float, list[Lap]]
@@ -30,8 +30,9 @@ class Gathered:
         self.fullest = max(range(stages), key=lambda stage: reports[stage].memory.peak_bytes)
         self._timelines = [self._timeline(index) for index in range(len(reports[0].steps))]
         samples = [seconds for seconds, _ in self._timelines]
-        self.time = Timing(
-            step_seconds=statistics.median(samples),
+        self._step_seconds = statistics.median(samples)
+        self.time = Time(
+            step_seconds=self._step_seconds,
             samples_seconds=samples,
             recorded_seconds=max(report.recorded_seconds for report in reports),
             simulated=is_simulated,
@@ -69,7 +70,7 @@ class Gathered:
         return simulate(self._layout.ticks, costs)
 
     def _summary(self) -> PipelineSummary:
-        step_seconds, layout = self.time.step_seconds, self._layout
+        step_seconds, layout = self._step_seconds, self._layout
         busy = [
             statistics.median(busy_seconds(laps, stage) for _, laps in self._timelines)
             for stage in range(self.stages)
@@ -150,3 +151,25 @@ class Gathered:
 def _shifted(lap: Lap, origin: float) -> Lap:
     times = {"start_seconds": lap.start_seconds - origin, "end_seconds": lap.end_seconds - origin}
     return lap.model_copy(update=times)
+
+
+def without_times(summary: PipelineSummary) -> PipelineSummary:
+    """For an estimate."""
+    none = dict.fromkeys(("busy_seconds", "idle_seconds"))
+    stages = [
+        own.model_copy(
+            update={
+                "memory": untimed_memory(own.memory),
+                "functions": untimed(own.functions),
+                **none,
+            }
+        )
+        for own in summary.stages
+    ]
+    changes: dict[str, object] = {
+        "bubble": None,
+        "samples_per_second": None,
+        "timeline": [],
+        "simulated": False,
+    }
+    return summary.model_copy(update={"stages": stages, **changes})

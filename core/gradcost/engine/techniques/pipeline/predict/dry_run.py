@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gradcost.engine.measure.recorder.devices import Device
+from gradcost.engine.techniques.optimizer import make_optimizer
 from gradcost.engine.techniques.pipeline.cutting import Cutting, Signature
 from gradcost.engine.techniques.pipeline.graph.part import Part
 from gradcost.engine.techniques.pipeline.modes import Modes
@@ -29,11 +30,10 @@ from gradcost.engine.techniques.pipeline.runtime.batch_norm import DeferredBatch
 from gradcost.engine.techniques.pipeline.runtime.messages import Header, Message
 from gradcost.engine.techniques.pipeline.runtime.passes import Messages, Pass, Setup
 from gradcost.engine.techniques.pipeline.state import Tensors, is_trained, lent
-from gradcost.engine.training.optimizers import make_optimizer
 from gradcost.engine.verify.generators import all_generators
 from gradcost.profile import Task
 from gradcost.spec import Optimizer
-from gradcost.spec.strategies import Flow
+from gradcost.spec.techniques.pipeline import Flow
 
 
 class Kind(NamedTuple):
@@ -168,7 +168,6 @@ def dry_run_optimizer(section: Optimizer, tensors: Tensors, device: Device) -> O
     for weight in weights:
         weight.grad = torch.ones_like(weight)
     optimizer = make_optimizer(section, weights, device.torch)
-    assert optimizer is not None
 
     def once(during: During) -> None:
         with during("optimizer"):

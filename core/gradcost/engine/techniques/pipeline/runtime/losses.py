@@ -1,12 +1,13 @@
 """Take each micro-batch's weighted loss on the last stage, and add them up."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradcost.engine.measure.recorder import scope
+from gradcost.engine.measure.recorder.live_tensors import nodes_behind
 from gradcost.engine.models import Workload
 from gradcost.errors import PipelineError, SpecError
 
@@ -17,33 +18,36 @@ _NOT_HERE = (
 
 
 class Losses:
-    def __init__(self, pieces: Sequence[Workload], weigh: Callable[[Any], Sequence[float]]) -> None:
-        """`weigh` gets the first micro-batch's output."""
+    def __init__(self, pieces: Sequence[Workload], weights: Sequence[float] = ()) -> None:
         self.total: Tensor | None = None
-        self._pieces, self._weigh = pieces, weigh
-        self._weights: Sequence[float] | None = None
+        self.weights, self._pieces = weights, pieces
 
     def finish(self, index: int, output: Any) -> Tensor:
-        if self._weights is None:
-            self._weights = self._weigh(output)
         with scope("loss"):
-            loss = _loss_of(self._pieces[index], output) * self._weights[index]
+            loss = _loss_of(self._pieces[index], output) * self.weights[index]
         if torch.is_grad_enabled() and not loss.requires_grad:
             raise SpecError(
                 "backward: the loss depends on no trainable parameter. "
                 "To run the forward pass alone, set backward to false, or use torch.no_grad."
             )
+        # The other stages wait for its gradients, but a mean over no labels is 0 / 0.
+        for node in () if self.weights[index] else nodes_behind([loss.grad_fn]):
+            if node.name().startswith(("Div", "Mul")):
+                node.register_hook(lambda grads, _: tuple(map(_zeroed, grads)))
         return loss
 
     def collect(self, index: int, loss: Tensor) -> None:
-        # The mean over no labels is NaN.
-        if self._weights and self._weights[index]:
+        if self.weights[index]:
             self.total = loss if self.total is None else self.total + loss
+
+
+def _zeroed(gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else torch.zeros_like(gradient)
 
 
 def _loss_of(piece: Workload, output: Any) -> Tensor:
     try:
-        loss = piece.loss_of(output)
+        loss = piece.loss_of(piece.observed(output))
     except RuntimeError as error:
         if "meta" in str(error):
             raise PipelineError(_NOT_HERE) from error

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import distributed
 
-from gradcost.engine.techniques.pipeline.cutting import Cutting
+from gradcost.engine.techniques.pipeline.cutting import Cutting, Signature
 from gradcost.engine.techniques.pipeline.graph.part import routes_of
 from gradcost.engine.techniques.pipeline.modes import Modes
 from gradcost.engine.techniques.pipeline.nests import take_apart
@@ -29,7 +29,7 @@ from gradcost.engine.techniques.pipeline.schedule import (
 )
 from gradcost.engine.verify.generators import all_generators
 from gradcost.profile import Task
-from gradcost.spec.strategies import Flow, Schedule
+from gradcost.spec.techniques.pipeline import Flow, Schedule
 
 # Surrounds each piece of work. It gets the task, the part and the micro-batch.
 Around = Callable[[Task, int, int], AbstractContextManager[object]]
@@ -42,6 +42,7 @@ class Runner:
         self.stage, self.stages = distributed.get_rank(), distributed.get_world_size()
         # In the last step.
         self.sent_bytes = 0
+        self.signatures: list[Signature] = []
         self._cutting, self._device = cutting, device
         self._tied = TiedWeights(cutting.state, cutting.tied(self.stages), device)
         self._generators = all_generators(cutting.state.model, device)
@@ -54,14 +55,16 @@ class Runner:
         finish: Callable[[int, Any], Any],
         collect: Callable[[int, Any], None],
         around: Around | None = None,
+        meanwhile: Callable[[], object] = lambda: None,
     ) -> None:
         """Under the caller's grad mode and autocast. Without gradients it only runs forward.
 
         The last stage calls `finish` with each micro-batch's index and output, again on recompute,
         and differentiates what that returns. `collect` gets that once, without its history.
+        `meanwhile` runs while the first stage is already at work.
         """
         cutting, device = self._cutting, self._device
-        signatures = cutting.programs.signatures(microbatches, device)
+        signatures = self.signatures = cutting.programs.signatures(microbatches, device)
         parts = [cutting.parts(signature) for signature in signatures]
         setup = Setup(
             state=cutting.state,
@@ -84,6 +87,7 @@ class Runner:
         transport = Transport(device, headers, is_first)
         own_ticks = _ticks(flow.schedule, self.stages, len(microbatches), routes, setup.modes.grad)
         summing = self._tied.summing() if setup.modes.grad else nullcontext()
+        meanwhile()
         with torch.autocast(device.type, enabled=False), summing:
             _follow(own_ticks[self.stage], flow, transport, start, collect, around or _unwatched)
             if setup.batch_norm is not None:

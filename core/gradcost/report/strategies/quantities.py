@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from gradcost.profile import QuantitiesSummary
-from gradcost.report.blocks import cost_line
+from gradcost.report.strategies.hbp import cost_line
 from gradcost.report.table import table
 from gradcost.units import format_bytes
 

@@ -1,8 +1,14 @@
 """A pipeline's stages, and what other numbers of devices would give."""
 
-from gradcost.profile import PipelineSummary
+from collections.abc import Iterable, Iterator
+
+from gradcost.profile import Lap, PipelineSummary
+from gradcost.report.events import Event, Slice, step_events
 from gradcost.report.table import table
 from gradcost.units import format_bytes, format_seconds
+
+# Perfetto wants thread numbers that no other process has.
+_FIRST_LANE = 1000
 
 
 def pipeline_headline(summary: PipelineSummary) -> str:
@@ -58,3 +64,42 @@ def stages_tables(summary: PipelineSummary) -> str:
 
 def _span(modules: list[str]) -> str:
     return f"{modules[0]} ... {modules[-1]}" if len(modules) > 2 else ", ".join(modules) or "-"
+
+
+def pipeline_events(summary: PipelineSummary, calls: Iterable[Slice]) -> Iterator[Event]:
+    """The micro-batches of a timed step, and below them each stage's recorded step."""
+    title = f"micro-batches by {summary.schedule}{' (simulated)' * summary.simulated}"
+    yield {
+        "pid": 1,
+        "tid": _FIRST_LANE,
+        "ts": 0,
+        "ph": "M",
+        "name": "process_name",
+        "args": {"name": title},
+    }
+    for stage in summary.stages:
+        track = {"pid": 1, "tid": _FIRST_LANE + stage.index, "ts": 0}
+        yield {**track, "ph": "M", "name": "thread_name", "args": {"name": f"stage {stage.index}"}}
+    yield from map(_lap, summary.timeline)
+    by_stage: list[list[Slice]] = []
+    for call in calls:
+        if call.depth == 0:
+            by_stage.append([])
+        else:
+            by_stage[-1].append(call)
+    for stage, own in zip(summary.stages, by_stage, strict=True):
+        yield from step_events(2 + stage.index, f"stage {stage.index}, recorded", own, stage.memory)
+
+
+def _lap(lap: Lap) -> Event:
+    start, end = (round(seconds * 1e6) for seconds in (lap.start_seconds, lap.end_seconds))
+    return {
+        "pid": 1,
+        "tid": _FIRST_LANE + lap.stage,
+        "ph": "X",
+        "name": lap.task if lap.microbatch is None else f"{lap.task} {lap.microbatch}",
+        "cat": "microbatch",
+        "ts": start,
+        "dur": end - start,
+        "args": {"stage": lap.stage, "part": lap.part, "microbatch": lap.microbatch},
+    }

@@ -1,0 +1,38 @@
+"""Put a profile together from a step's figures."""
+
+from gradcost.engine import provenance
+from gradcost.engine.measure.environment import describe
+from gradcost.engine.measure.figures import Figures
+from gradcost.engine.measure.recorder.devices import Device
+from gradcost.profile import FORMAT, Check, Profile
+from gradcost.schema.checkout import Checkout
+from gradcost.spec import Spec
+from gradcost.system.redaction import redacted
+
+NO_CHECK = Check(
+    passed=None, max_error=None, note="Plain autograd is what other strategies are held against."
+)
+
+
+def profile_of(
+    figures: Figures, spec: Spec, device: Device, checkout: Checkout | None = None
+) -> Profile:
+    """As of a plain step. A strategy puts its own check and summary in."""
+    sites = (*figures.memory.at_peak_sites, *figures.memory.leak_sites)
+    named = {function.source for function in figures.functions} | {site.source for site in sites}
+    sources = sorted(filter(None, named))
+    files = provenance.files_of(sources)
+    return Profile(
+        format=FORMAT,
+        spec=spec,
+        environment=describe(spec, device),
+        estimated=False,
+        memory=figures.memory,
+        time=figures.time,
+        check=NO_CHECK,
+        strategy={"kind": "plain"},
+        notes=figures.notes,
+        functions=figures.functions,
+        lines={at: redacted(line) for at, line in provenance.lines_of(sources, files).items()},
+        files=provenance.proven(checkout, files) if checkout else {},
+    )

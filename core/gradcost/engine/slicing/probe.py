@@ -1,0 +1,112 @@
+"""Run a few samples, together and apart, to see whether they affect each other.
+
+No list of ops gives that away: a contrastive loss is a product, and a recurrent layer that runs
+along the wrong axis looks like any other. A few samples fit where the batch may not, and they show
+more, because their statistics differ most.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
+from itertools import islice
+from math import isclose, isfinite
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+
+from gradcost.engine.ops.forms import leaves
+from gradcost.engine.out_of_memory import is_out_of_memory
+from gradcost.engine.slicing.batch import Rows
+from gradcost.engine.slicing.reading import Following, Reading
+from gradcost.engine.verify.determinism import NoDropout
+from gradcost.engine.verify.state import undisturbed
+
+# By the bytes of the coarsest float. A GPU may multiply float32 numbers with 10 bits.
+_TOLERANCES = {8: 1e-11, 4: 1e-5, 2: 3e-2}
+_CUDA_TOLERANCE = 1e-3
+# A loss that cancels to nothing is all rounding, so it is held against this much.
+_FLOOR = 0.1
+_MOST_TRIES = 8
+
+# By model, and by the ops that its loss was seen to run. A training loop asks in every step.
+_answers: WeakKeyDictionary[nn.Module, dict[int, bool]] = WeakKeyDictionary()
+
+
+def adds_up(following: Following, slices: Sequence[Rows], reading: Reading) -> bool | None:
+    """None if the samples have no labels, or their loss is not finite."""
+    known = _answers.setdefault(following.batch.whole.model, {})
+    if (key := _outline(reading)) not in known:
+        tries = (_tried(following, halves) for halves in _halves(slices, reading.weights))
+        # What does not look like a sum, such as that of the largest few, may be one by luck.
+        answers = [*islice((a for a in tries if a is not None), 1 + 3 * abs(reading.growth))]
+        known |= {key: all(answers)} if answers else {}
+    return known.get(key)
+
+
+def are_close(
+    one: float, other: float, dtypes: Collection[torch.dtype], device: torch.device
+) -> bool:
+    """Of two losses that were computed in those dtypes."""
+    tolerance = _TOLERANCES[max(2, min((dtype.itemsize for dtype in dtypes), default=4))]
+    if device.type == "cuda" and torch.float32 in dtypes:
+        tolerance = max(tolerance, _CUDA_TOLERANCE)
+    return isclose(one, other, rel_tol=tolerance, abs_tol=tolerance * _FLOOR)
+
+
+def _tried(following: Following, halves: tuple[list[int], list[int]]) -> bool | None:
+    first, second = halves
+    weights, *_, tape = following.read(halves)
+    if not any(weights):
+        return None
+    agree = partial(are_close, dtypes=tape.dtypes, device=following.device)
+    whole, has_drawn = _loss(following, first + second)
+    losses = [w and w * _loss(following, rows)[0] for w, rows in zip(weights, halves, strict=True)]
+    if not isfinite(whole + sum(losses)):
+        return None
+    if agree(whole, sum(losses)):
+        return all(losses) or None
+    if not agree(whole, _loss(following, first + second)[0]):
+        raise RuntimeError("the loss differs from one call to the next")
+    if not has_drawn:
+        return False
+    # Batches of one shape get the same noise. There, it must not matter who is whose neighbour.
+    groups = [first + second, second + first, first + first, second + second]
+    weights = following.read(groups).weights
+    losses = [w and w * _loss(following, rows)[0] for w, rows in zip(weights, groups, strict=True)]
+    return agree(sum(losses[:2]), sum(losses[2:]))
+
+
+def _loss(following: Following, rows: Rows, with_gradients: bool = False) -> tuple[float, bool]:
+    """And whether it drew random numbers."""
+    piece = following.batch.take(rows)
+    try:
+        with undisturbed(piece.modules(), following.device) as before, NoDropout():
+            with torch.set_grad_enabled(with_gradients):
+                loss = piece.loss_of(piece.run())
+            return float(loss.detach()), before.has_moved()
+    except RuntimeError as error:
+        if with_gradients or is_out_of_memory(error):
+            raise
+    # Its forward pass may take gradients itself.
+    return _loss(following, rows, with_gradients=True)
+
+
+def _halves(
+    slices: Sequence[Rows], weights: Sequence[float]
+) -> Iterator[tuple[list[int], list[int]]]:
+    """From the two ends of the batch, which is often sorted. None is smaller than a slice."""
+    half = min(2, *map(len, slices))
+    counted = [own for own, weight in zip(slices, weights, strict=True) if weight]
+    rows = [row for own in counted for row in own]
+    for start in range(0, len(rows) // 2 - half + 1, half)[:_MOST_TRIES]:
+        yield rows[start : start + half], rows[::-1][start : start + half]
+    # Few samples may have a label.
+    yield [*counted[0]], [*(counted[-1] if counted[1:] else slices[counted[0] is slices[0]])]
+
+
+def _outline(reading: Reading) -> int:
+    """Of the ops and their axes, but not of the sizes, which change with a sequence's length."""
+    entries = reading.tape.entries
+    plain = ([a for a in e.args if type(a) in (int, list)] for e in entries)
+    axes = (tuple(n for n in leaves(own, int) if abs(n) < 4) for own in plain)
+    return hash((*(entry.op for entry in entries), *axes))

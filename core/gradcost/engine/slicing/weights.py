@@ -1,0 +1,107 @@
+"""Find the weights under which the slices' losses add up to the whole batch's.
+
+The whole batch and each slice are followed without computing them. A slice's weight is the factor
+of the whole's loss over that of its own: its share of the count for a mean, and 1 for a sum. That
+is right if no sample affects another, which a few samples then show by really running.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import isclose
+
+import torch
+
+from gradcost.engine.ops import estimating
+from gradcost.engine.slicing import probe
+from gradcost.engine.slicing.batch import Batch, Rows
+from gradcost.engine.slicing.reading import Following, Reading, Tapes, by_samples, ways_to_follow
+from gradcost.engine.slicing.tape import UnknownError
+from gradcost.errors import SpecError
+
+_BATCH_NORM = "BatchNorm takes its statistics from each slice. GroupNorm and eval mode do not"
+MIXES = "the loss or the model mixes samples, as a contrastive or a Dice loss does"
+_COUNTS = (
+    "the loss adds terms that are divided by different counts. Divide them all by one count, or by "
+    "counts of the whole batch that you pass in"
+)
+_FROM_OUTPUT = "the loss is divided by a count that depends on the model's output"
+_UNCONFIRMED = "the loss does not look like a sum or a mean over the samples"
+
+
+@dataclass(frozen=True)
+class Weights:
+    # 0 for a slice that adds nothing, as when all its labels are ignored. Its own loss may be NaN.
+    values: list[float]
+    # Why they may not give the whole batch's gradients.
+    doubt: str | None = None
+    # Whether it is more than a doubt.
+    are_wrong: bool = False
+    # Of the whole batch's forward pass: its floats, and a bound on its bytes.
+    dtypes: frozenset[torch.dtype] = frozenset()
+    whole_bytes: int = 0
+
+    @property
+    def notes(self) -> list[str]:
+        note = f"The slices' losses may not add up to the whole batch's, because {self.doubt}."
+        return [note] if self.doubt else []
+
+
+def weigh(
+    batch: Batch,
+    slices: Sequence[Rows],
+    device: torch.device,
+    field: str,
+    known: Tapes | None = None,
+) -> Weights:
+    """Under the caller's autocast. It leaves the model as it was. Errors name `field`.
+
+    A caller who knows that the loss runs the same code as before passes the same `known` again.
+    """
+    if len(slices) == 1:
+        return Weights([1.0])
+    errors: list[str] = []
+    with estimating.suspended(), torch.compiler.set_stance("force_eager"):
+        for following in ways_to_follow(batch, slices[0], device, {} if known is None else known):
+            try:
+                reading = following.read(slices)
+            except UnknownError:
+                # An estimate lacks the values of large tensors, and its weights change no byte.
+                return Weights(by_samples(slices), None if estimating.is_on() else _FROM_OUTPUT)
+            except Exception as error:  # A fault of the model's own comes up again in its step.
+                errors.append(summary_of(error))
+                if estimating.is_on() and following.guess:
+                    break
+            else:
+                if not any(weight > 0 for weight in reading.weights):
+                    raise SpecError(
+                        f"{field}: the batch has only ignored labels, so it has no loss."
+                    )
+                found, tape = _judged(following, slices, reading), reading.tape
+                return replace(found, dtypes=frozenset(tape.dtypes), whole_bytes=tape.made_bytes)
+    doubt = f"gradcost cannot follow the loss on the whole batch ({errors[0]})"
+    return Weights(by_samples(slices), doubt)
+
+
+def _judged(following: Following, slices: Sequence[Rows], reading: Reading) -> Weights:
+    weights, tape = reading.weights, reading.tape
+    # Where the reading is in doubt, its weights stand only if they are those of a sum or a mean.
+    is_usual = isclose(sum(weights), 1, rel_tol=1e-3) or {*weights} == {1}
+    fallback = weights if is_usual and reading.growth >= 0 else by_samples(slices)
+    if tape.has_batch_statistics:
+        return Weights(fallback, _BATCH_NORM, are_wrong=True)
+    # Pairs of samples grow faster than the batch. So does a batch that is cut to its longest row.
+    if reading.growth > 0 and not tape.guards:
+        return Weights(fallback, MIXES, are_wrong=True)
+    if not reading.terms_agree:
+        return Weights(fallback, MIXES if reading.growth else _COUNTS, are_wrong=True)
+    try:
+        answer = None if estimating.is_on() else probe.adds_up(following, slices, reading)
+    except Exception as error:
+        return Weights(fallback, f"a trial on a few samples failed ({summary_of(error)})")
+    if answer or (answer is None and not reading.growth):
+        return Weights(weights)
+    return Weights(fallback, _UNCONFIRMED if answer is None else MIXES, answer is False)
+
+
+def summary_of(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__

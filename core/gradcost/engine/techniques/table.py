@@ -1,0 +1,23 @@
+"""The engine's part of each technique, by the name of its section."""
+
+from typing import Any
+
+from gradcost.engine.techniques.accumulation import AccumulationPart
+from gradcost.engine.techniques.checkpoint.job import CheckpointPart
+from gradcost.engine.techniques.hbp import HbpPart
+from gradcost.engine.techniques.optimizer import OptimizerPart
+from gradcost.engine.techniques.pipeline.job.job import PipelinePart
+from gradcost.engine.techniques.precision import PrecisionPart
+from gradcost.engine.techniques.quantities import QuantitiesPart
+from gradcost.engine.training.job import Part
+
+PARTS: dict[str, type[Part[Any]]] = {
+    "precision": PrecisionPart,
+    "accumulate": AccumulationPart,
+    "plain": Part,
+    "checkpoint": CheckpointPart,
+    "hbp": HbpPart,
+    "quantities": QuantitiesPart,
+    "pipeline": PipelinePart,
+    "optimizer": OptimizerPart,
+}
