@@ -64,6 +64,7 @@ def test_a_fits_spec_and_its_snippet_keep_to_the_budget_and_train_alike(tmp_path
         {"accumulate": 3, "strategy": {"kind": "checkpoint", "step_budget": 1_400_000}},
         {"precision": "amp-bf16", "strategy": {"kind": "checkpoint", "step_budget": 2_600_000}},
         {"precision": "amp-fp16", "accumulate": 2},
+        {"precision": "amp-fp16", "accumulate": 2, "clip_norm": 0.5},
     ],
 )
 def test_a_snippet_has_the_peak_of_its_spec(fields):
@@ -84,7 +85,7 @@ train_step(x, y)
 assert before and not any(map(torch.equal, before, pipeline.parameters()))
 torch.distributed.destroy_process_group()
 """
-    snippet = snippet_of(parse_spec(SPEC | {"strategy": strategy}), "cpu")
+    snippet = snippet_of(parse_spec(SPEC | {"strategy": strategy, "clip_norm": 1}), "cpu")
     (file := tmp_path / "train.py").write_text(YOURS + snippet + check)
     command = [
         sys.executable,

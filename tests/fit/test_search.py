@@ -193,3 +193,41 @@ def test_the_largest_size_fits_and_the_next_does_not(budget, slope, power, start
 def test_a_bad_question_names_its_field(asked, words):
     with pytest.raises(ValueError, match=words):
         parse_question({"spec": {"model": MLP}, "budget": 1} | asked)
+
+
+def failing(runner, is_failing):
+    def run(spec, purpose):
+        if spec.estimate and is_failing(spec):
+            raise JobFailedError("It reads a value.", "not_estimable")
+        return runner(spec, purpose)
+
+    return run
+
+
+@pytest.mark.parametrize("count", [2, 3, 4, 6, 8])
+def test_a_failed_estimate_hides_no_other_number_of_slices(mlp_profile, count):
+    found = fit(failing(runner_of(mlp_profile), lambda spec: spec.accumulate == count), 5600)
+    sliced = [
+        row for row in found.candidates if row.fits and row.spec["strategy"]["kind"] == "plain"
+    ]
+    assert min(row.spec["accumulate"] for row in sliced) == (6 if count == 4 else 4)
+
+
+def test_candidates_that_could_not_be_estimated_are_named_and_not_said_to_be_too_large(mlp_profile):
+    found = fit(failing(runner_of(mlp_profile), lambda spec: spec.accumulate > 1), 4500)
+    text = fit_text(found)
+    assert text.startswith("Nothing that could be estimated fits")
+    assert "may fit: " in found.notes[0] and "plain in 16 slices" in found.notes[0]
+    assert found.notes[0].endswith("It reads a value.")
+    rows = [line.split() for line in text.splitlines() if line.startswith("  plain in")]
+    assert rows and all("?" in row for row in rows)
+
+
+def test_where_nothing_fits_inputs_and_buffers_count(mlp_profile):
+    def with_data(spec, purpose):
+        profile = runner_of(mlp_profile)(spec, purpose).profile
+        profile.memory.timeline[0].by_category.update(inputs=3000, buffers=2500)
+        return Outcome(profile, b"")
+
+    words = fit(with_data, 2200).notes[0]
+    assert "alone is over the budget: the buffers (2.5 kB) and the inputs (3.0 kB)." in words

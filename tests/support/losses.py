@@ -196,6 +196,6 @@ def whole_gradients(**arguments):
 def assert_right_or_told(loss, gradients, expected, said):
     """`said` is what the user was told."""
     if loss in ORDINARY:
-        assert not said
+        assert not said, said
     if not said:
         torch.testing.assert_close(gradients, expected, rtol=1e-10, atol=1e-10)

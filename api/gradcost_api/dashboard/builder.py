@@ -56,6 +56,8 @@ STEP = [
     Field("batch_size", "Batch size", hint="8"),
     Field("optimizer", "Optimizer", get_args(OptimizerName)),
     Field("precision", "Precision", get_args(PrecisionName)),
+    Field("clip_norm", "Clip the gradients' norm to", hint="no clipping"),
+    Field("keep_outputs", "Keep outputs", _FLAG),
     Field("device", "Device", ("auto", "cpu", "cuda")),
     Field("estimate", "Only estimate", _FLAG),
     Field("name", "Name", hint="made from the model"),

@@ -22,7 +22,9 @@ class Search:
         assert trials.plain.predicted is not None
         moments = [m.by_category for m in trials.plain.predicted.memory.timeline]
         # What no technique on one device saves.
-        self.fixed_parts = {name: max(m.get(key, 0) for m in moments) for key, name in _FIXED.items()}
+        self.fixed_parts = {
+            name: max(m.get(key, 0) for m in moments) for key, name in _FIXED.items()
+        }
         self.fixed_bytes = sum(self.fixed_parts.values())
         # What costs nothing, and so is part of every candidate.
         (self.start,) = SEARCH_ORDER[0].candidates(self, [{}])

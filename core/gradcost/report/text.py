@@ -54,6 +54,7 @@ def _headline(profile: Profile) -> str:
         spec.strategy.kind if spec.backward else "forward only",
         spec.batch_size and f"batch {spec.batch_size}",
         spec.precision,
+        *(" ".join(other.words) for other in spec.techniques if other is not spec.strategy),
         spec.optimizer.kind != "none" and spec.optimizer.kind,
         f"{environment.device} ({environment.device_name})",
         f"torch {environment.torch}",

@@ -65,7 +65,11 @@ class Spec(Section):
     time_limit_seconds: Annotated[Number, Field(gt=0)] | None = None
     memory_limit: Annotated[Size, AfterValidator(_roomy)] | None = None
     labels: Annotated[dict[LabelKey, LabelValue], Field(max_length=64)] = {}
-    # These three are left out where they are not set, so that an older service takes the spec.
+    # These are left out where they are not set, so that an older service takes the spec.
+    keep_outputs: Annotated[bool, Field(exclude_if=lambda keeps: not keeps)] = False
+    clip_norm: Annotated[
+        Annotated[Number, Field(gt=0)] | None, Field(exclude_if=lambda norm: not norm)
+    ] = None
     priority: Annotated[Integer, Field(ge=-100, le=100, exclude_if=lambda rank: not rank)] = 0
     needs: Annotated[Needs | None, Field(exclude_if=lambda needs: needs is None)] = None
     source: Annotated[Source | None, Field(exclude_if=lambda source: source is None)] = None

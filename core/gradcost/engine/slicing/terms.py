@@ -75,7 +75,7 @@ class Reader:
         if family == "mean":
             share = _quotient(_elements(value), _elements(entry.args[0]))
             return _scaled(self._terms(entry.args[0]), share)
-        if family == "mul" or (family == "div" and not given.get("rounding_mode")):
+        if family in ("mul", "dot") or (family == "div" and not given.get("rounding_mode")):
             return self._product(value, entry.args[:2], divides=family == "div")
         if given.get("reduction") == _MEAN and _elements(value) == 1:
             return [Term(_quotient(1, self._count(family, given)), _whole(entry.args[0]).size)]
@@ -96,7 +96,7 @@ class Reader:
         else:
             inner = self._terms(side)
             factor = inner[0].factor if len(inner) == 1 else 1
-            size = _elements(value) if side.depends & SAMPLES else None
+            size = max(map(_elements, (value, main))) if side.depends & SAMPLES else None
         terms = _scaled(self._terms(main), _quotient(1, factor) if divides else factor)
         return terms if size is None else [term._replace(size=size) for term in terms]
 

@@ -25,6 +25,8 @@ _ONE_PRODUCT = (
 
 
 class HbpPart(Part[Hbp]):
+    retains_graph = True
+
     def prepare(self, step: Step) -> None:
         self.losses: list[float] = []
         self._passes: Passes | None = None

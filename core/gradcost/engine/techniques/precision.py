@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
+from gradcost.engine.ops import estimating
 from gradcost.engine.training.job import Part
 from gradcost.engine.training.step import Step
 from gradcost.spec.techniques.precision import Precision
@@ -11,6 +12,10 @@ from gradcost.spec.techniques.precision import Precision
 _SKIPPED = (
     "Gradients overflowed in float16, so some steps skipped their optimizer, and its time and "
     "bytes may be missing. Use amp-bf16."
+)
+_NOT_FINITE = (
+    "Some weights became infinite or NaN in float16, so the bytes hold but the times may not. With "
+    "Adam that is usual, since its epsilon rounds to zero. Use bf16 or amp-fp16 to train."
 )
 
 
@@ -29,4 +34,7 @@ class PrecisionPart(Part[Precision]):
         return torch.autocast(self._device.type, getattr(torch, dtype)) if dtype else nullcontext()
 
     def notes(self, step: Step) -> list[str]:
+        if self.section.cast == "float16" and step.optimizer and not estimating.is_on():
+            weights = (p for group in step.optimizer.param_groups for p in group["params"])
+            return [] if all(weight.isfinite().all() for weight in weights) else [_NOT_FINITE]
         return [_SKIPPED] if step.scaler is not None and step.scaler.get_scale() < 1 else []

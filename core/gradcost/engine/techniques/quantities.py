@@ -24,6 +24,8 @@ from gradcost.units import format_bytes
 
 
 class QuantitiesPart(Part[Quantities]):
+    retains_graph = True
+
     def prepare(self, step: Step) -> None:
         require_running_statistics(step.workload.model)
         self._slicing: Slicing = self.plan or unsliced(step.workload)

@@ -4,7 +4,9 @@ from typing import Any
 
 from gradcost.engine.techniques.accumulation import AccumulationPart
 from gradcost.engine.techniques.checkpoint.job import CheckpointPart
+from gradcost.engine.techniques.clip_norm import ClipNormPart
 from gradcost.engine.techniques.hbp import HbpPart
+from gradcost.engine.techniques.keep_outputs import KeepOutputsPart
 from gradcost.engine.techniques.optimizer import OptimizerPart
 from gradcost.engine.techniques.pipeline.job.job import PipelinePart
 from gradcost.engine.techniques.precision import PrecisionPart
@@ -13,11 +15,13 @@ from gradcost.engine.training.job import Part
 
 PARTS: dict[str, type[Part[Any]]] = {
     "precision": PrecisionPart,
+    "keep_outputs": KeepOutputsPart,
     "accumulate": AccumulationPart,
     "plain": Part,
     "checkpoint": CheckpointPart,
     "hbp": HbpPart,
     "quantities": QuantitiesPart,
     "pipeline": PipelinePart,
+    "clip_norm": ClipNormPart,
     "optimizer": OptimizerPart,
 }

@@ -27,6 +27,8 @@ class Plugin:
 
     # Whether the whole model has to stay off the device.
     builds_on_host = False
+    # Whether what the graph has saved stays after backward, for as long as any output does.
+    retains_graph = False
 
     def prepare(self, step: "Step") -> None:
         """Change the step's model, batch or other attributes. Those before it have done so."""
@@ -64,6 +66,9 @@ class Ranks:
 
     def line_up(self) -> None:
         """Wait for the others."""
+
+    def clip(self, parameters: list[torch.nn.Parameter], max_norm: float) -> None:
+        torch.nn.utils.clip_grad_norm_(parameters, max_norm)
 
 
 class Step:

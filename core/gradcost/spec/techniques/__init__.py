@@ -9,7 +9,9 @@ from gradcost.spec.section import by_kind
 from gradcost.spec.techniques.accumulation import Accumulation
 from gradcost.spec.techniques.base import Technique
 from gradcost.spec.techniques.checkpoint import Checkpoint, Plain
+from gradcost.spec.techniques.clip_norm import ClipNorm
 from gradcost.spec.techniques.curvature import Hbp, Quantities
+from gradcost.spec.techniques.keep_outputs import KeepOutputs
 from gradcost.spec.techniques.optimizer import Optimizer
 from gradcost.spec.techniques.pipeline import Pipeline
 from gradcost.spec.techniques.precision import Precision
@@ -24,8 +26,10 @@ Strategy = Annotated[
 # By the spec's field. A field that has several holds the one that its `kind` names.
 ORDER: dict[str, tuple[type[Technique], ...]] = {
     "precision": (Precision,),
+    "keep_outputs": (KeepOutputs,),
     "accumulate": (Accumulation,),
     "strategy": _STRATEGIES,
+    "clip_norm": (ClipNorm,),
     "optimizer": (Optimizer,),
 }
 # `fit` begins with what costs nothing, and each goes on from what those before it leave open.

@@ -140,6 +140,7 @@ class Snippet:
     example: str = "lambda: compute_loss(*batch)"
     backward: list[str] = field(default_factory=lambda: ["loss.backward()"])
     is_scaled: bool = False
+    clip: str = "torch.nn.utils.clip_grad_norm_(model.parameters(), {})"
     # What comes before the first pass, and after the last.
     clear: str = "model.zero_grad()"
     update: list[str] = field(default_factory=list)

@@ -103,6 +103,12 @@ class Hbp(_OnTheGraph, NewtonStep, Curvature):
                 "Remove one of the two.",
                 "optimizer",
             )
+        if self.newton and spec.clip_norm:
+            yield RefusalError(
+                f"is {spec.clip_norm:g}, but strategy.newton steps by the curvature, and never "
+                "holds the whole gradient. Remove one of the two.",
+                "clip_norm",
+            )
 
 
 class Quantities(_OnTheGraph):

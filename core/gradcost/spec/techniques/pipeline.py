@@ -175,7 +175,7 @@ class Pipeline(Technique, Flow, Cuts):
             f"pipeline = gradcost.Pipeline(stages, loss_fn, device=device, {options})",
         ]
         code.yours = "`model`, its input `x`, the target `y` and `loss_fn(output, y)`"
-        code.arguments, code.owner = "x, y", "pipeline"
+        code.arguments, code.owner, code.clip = "x, y", "pipeline", "pipeline.clip_grad_norm_({})"
         code.forward, code.backward = "pipeline.step(x, y)", []
 
     @classmethod

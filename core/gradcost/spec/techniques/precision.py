@@ -7,7 +7,7 @@ from gradcost.spec.techniques.base import Changes, Search, Snippet, Technique
 if TYPE_CHECKING:
     from gradcost.spec.root import Spec
 
-PrecisionName = Literal["fp32", "fp64", "bf16", "amp-bf16", "amp-fp16"]
+PrecisionName = Literal["fp32", "fp64", "bf16", "fp16", "amp-bf16", "amp-fp16"]
 
 
 class _Kind(NamedTuple):
@@ -22,6 +22,7 @@ _KINDS: dict[PrecisionName, _Kind] = {
     "fp64": _Kind("float64", None, ("fp32", "bf16")),
     "fp32": _Kind(None, None, ("amp-bf16", "bf16")),
     "bf16": _Kind("bfloat16", None),
+    "fp16": _Kind("float16", None),
     "amp-bf16": _Kind(None, "bfloat16", ("bf16",)),
     "amp-fp16": _Kind(None, "float16", ("bf16",)),
 }

@@ -14,9 +14,9 @@ from gradcost.engine.slicing.reading import Tapes
 from gradcost.engine.techniques.pipeline.cutting import Cutting, as_called
 from gradcost.engine.techniques.pipeline.graph.attributes import digest_of
 from gradcost.engine.techniques.pipeline.nests import take_apart
+from gradcost.engine.techniques.pipeline.runtime.clipping import clip_over_stages
 from gradcost.engine.techniques.pipeline.runtime.losses import Losses
 from gradcost.engine.techniques.pipeline.runtime.runner import Runner
-from gradcost.engine.techniques.pipeline.runtime.sums import sum_over
 from gradcost.engine.techniques.pipeline.stages import Stage
 from gradcost.engine.techniques.pipeline.weights import on_device, weights_of
 from gradcost.errors import PipelineError, SlicingWarning, SpecError
@@ -114,15 +114,7 @@ class Pipeline:
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """As torch's function would on the whole model. Returns the norm before clipping."""
-        rank, ranks = distributed.get_rank(), distributed.get_world_size()
-        tied = self._cutting.tied(ranks)
-        copies = self._cutting.state.read(name for name in tied if tied[name][0] != rank).values()
-        own = {*self.parameters()}.difference(copies)
-        gradients = [p.grad for p in self.parameters() if p in own and p.grad is not None]
-        squares = nn.utils.get_total_norm(gradients).to(self.device, torch.float64).square()
-        sum_over(squares, range(ranks))
-        nn.utils.clip_grads_with_norm_(list(self.parameters()), max_norm, norm := squares.sqrt())
-        return norm
+        return clip_over_stages(self._cutting, [*self.parameters()], max_norm, self.device)
 
     def _sliced(self, inputs: Any, target: Any) -> tuple[Flow, Batch, list[range]]:
         inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs

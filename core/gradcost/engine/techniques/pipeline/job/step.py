@@ -16,6 +16,7 @@ from gradcost.engine.techniques.pipeline.job.batch import Unsplit, fingerprint, 
 from gradcost.engine.techniques.pipeline.job.messages import RankRequest, reference_file, unpacked
 from gradcost.engine.techniques.pipeline.job.stopwatch import Stopwatch
 from gradcost.engine.techniques.pipeline.nests import take_apart
+from gradcost.engine.techniques.pipeline.runtime.clipping import clip_over_stages
 from gradcost.engine.techniques.pipeline.runtime.losses import Losses
 from gradcost.engine.techniques.pipeline.runtime.runner import Runner
 from gradcost.engine.techniques.pipeline.runtime.sums import anywhere
@@ -93,6 +94,11 @@ class StagePart(Unsplit, Ranks):
 
     def line_up(self) -> None:
         distributed.barrier()
+
+    def clip(self, parameters: list[nn.Parameter], max_norm: float) -> None:
+        clip_over_stages(
+            self._cutting, parameters, max_norm, self._device, lambda: self._task("optimizer")
+        )
 
     def differences(self, step: Step) -> list[Difference]:
         """From the reference, in a step of its own that leaves nothing behind."""

@@ -10,6 +10,9 @@ from torch import nn
 from torch.nn import functional
 
 from gradcost import SpecError
+from gradcost.engine.slicing import check
+from gradcost.engine.slicing.weights import Weights
+from gradcost.engine.techniques import accumulation
 from tests.support.measuring import profile_of
 from tests.support.specs import MLP, factory
 
@@ -75,7 +78,11 @@ def losing(loss="mse", layer="Identity", batch_size=12):
 
 
 def losing_by(**args):
-    return {"kind": "python", "factory": "tests.engine.test_slices:losing", "args": args}
+    return {
+        "kind": "python",
+        "factory": "tests.engine.slicing.test_accumulation:losing",
+        "args": args,
+    }
 
 
 @pytest.mark.parametrize(
@@ -99,7 +106,9 @@ def losing_by(**args):
 def test_a_job_tells_whether_its_slices_add_up(args, fields, adds_up):
     profile = profile_of(losing_by(**args), **{"accumulate": 3} | fields)
     assert profile.check.adds_up is adds_up
-    assert ("do not train what the whole batch does" in " ".join(profile.notes)) == (adds_up is False)
+    assert ("do not train what the whole batch does" in " ".join(profile.notes)) == (
+        adds_up is False
+    )
 
 
 @pytest.mark.parametrize(
@@ -134,3 +143,46 @@ def test_slices_divide_the_activations_and_run_the_optimizer_once():
 def test_a_batch_that_cannot_be_sliced_is_refused(model, fields, message):
     with pytest.raises(SpecError, match=message):
         profile_of(model, accumulate=5, **fields)
+
+
+def padded_at_the_end(is_native=False):
+    torch.manual_seed(0)
+    labels = torch.randint(5, (12, 6))
+    labels[-2:, 1:] = -100
+    model = nn.Linear(4, 5)
+    if is_native:
+        model.register_forward_hook(lambda _, __, output: output.data_ptr() and None)
+
+    def loss(output, target):
+        return functional.cross_entropy(output.mT, target)
+
+    return {"model": model, "inputs": torch.randn(12, 6, 4), "target": labels, "loss": loss}
+
+
+PADDED = {"kind": "python", "factory": f"{__name__}:padded_at_the_end"}
+
+
+@pytest.mark.parametrize(("room", "words"), [(2**40, "the whole batch"), (0, "4 other slices")])
+def test_the_check_finds_wrong_weights_on_the_last_slice(monkeypatch, room, words):
+    monkeypatch.setattr(check, "free_bytes", lambda _: room)
+    assert profile_of(PADDED, accumulate=3).check.adds_up is True
+    by_samples = Weights([1 / 3] * 3, whole_bytes=1)
+    monkeypatch.setattr(accumulation, "weigh", lambda *_: by_samples)
+    profile = profile_of(PADDED, accumulate=3)
+    assert (profile.check.adds_up, f"for {words}" in profile.notes[0]) == (False, True)
+
+
+def test_a_separate_loss_is_weighted_although_the_model_cannot_be_followed(gradients):
+    native = PADDED | {"args": {"is_native": True}}
+    torch.testing.assert_close(gradients(native, accumulate=3), gradients(PADDED))
+    assert profile_of(native, accumulate=3).notes == []
+
+
+def test_a_slice_that_has_only_ignored_labels_is_left_out(gradients):
+    model = factory("ignored_labels")
+    torch.testing.assert_close(*(gradients(model, batch_size=10, accumulate=n) for n in (5, 1)))
+
+
+@pytest.mark.parametrize(("args", "adds_up"), [({}, None), ({"loss": "contrastive"}, False)])
+def test_an_estimate_tells_what_it_sees_without_values(args, adds_up):
+    assert profile_of(losing_by(**args), accumulate=3, estimate=True).check.adds_up is adds_up
