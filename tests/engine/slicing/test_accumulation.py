@@ -178,7 +178,7 @@ def test_a_separate_loss_is_weighted_although_the_model_cannot_be_followed(gradi
     assert profile_of(native, accumulate=3).notes == []
 
 
-def test_a_slice_that_has_only_ignored_labels_is_left_out(gradients):
+def test_a_slice_that_has_only_ignored_labels_adds_nothing(gradients):
     model = factory("ignored_labels")
     torch.testing.assert_close(*(gradients(model, batch_size=10, accumulate=n) for n in (5, 1)))
 

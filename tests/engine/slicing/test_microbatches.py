@@ -2,8 +2,10 @@
 
 import copy
 import random
+import warnings
 from functools import cache
 
+import numpy
 import pytest
 import torch
 import transformers
@@ -57,9 +59,9 @@ def test_a_slice_weighs_its_share_of_the_labels(model, batch):
     assert torch.equal(pieces[2].batch[1], batch[1][4:6])
 
 
-def test_a_slice_without_labels_is_left_out_and_a_short_batch_has_fewer(model, batch):
+def test_a_slice_without_labels_weighs_nothing_and_a_short_batch_has_fewer(model, batch):
     batch[1][:2] = -100
-    assert len(microbatches(model, batch, 4, loss_of(model))) == 3
+    assert microbatches(model, batch, 4, loss_of(model))[0].loss() == 0
     assert len(microbatches(model, [tensor[-3:] for tensor in batch], 4, loss_of(model))) == 3
     assert_like_the_whole(model, batch, loss_of(model))
 
@@ -250,3 +252,37 @@ def test_bad_arguments_are_named(model, batch, change, error, words):
     given = {"model": model, "batch": batch, "count": 2, "compute_loss": loss_of(model)}
     with pytest.raises(error, match=words):
         gradcost.microbatches(**given | change)
+
+
+@pytest.mark.parametrize("draw", [torch.rand, lambda size: torch.tensor(numpy.random.rand(*size))])
+def test_a_count_of_random_draws_is_warned_of(model, batch, draw):
+    def masked(x, _):
+        mask = draw((len(x), 6, 500)) < 0.5
+        return (model(x).square().sum(-1, keepdim=True) * mask).sum() / mask.sum()
+
+    numpy.random.seed(3)
+    with pytest.warns(SlicingWarning, match="random draws"):
+        assert [piece.weight for piece in microbatches(model, batch, 2, masked)] == [0.5, 0.5]
+
+
+def _steps_under_ddp():
+    torch.manual_seed(0)
+    model = nn.Linear(4, 5).double()
+    model.register_buffer("count", torch.zeros(()))
+    plain, wrapped = copy.deepcopy(model), nn.parallel.DistributedDataParallel(model)
+    batches = [(torch.randn(8, 6, 4).double(), torch.randint(5, (8, 6))) for _ in range(2)]
+    batches[0][1][:4] = -100
+    (sum(loss_of(plain)(*batch) for batch in batches) / 2).backward()
+    for _ in range(3):
+        model.zero_grad()
+        with warnings.catch_warnings(action="error", category=SlicingWarning):
+            pieces = microbatches(
+                wrapped, batches[torch.distributed.get_rank()], 4, loss_of(wrapped)
+            )
+        for piece in pieces:
+            piece.loss().backward()
+        torch.testing.assert_close(model.weight.grad, plain.weight.grad)
+
+
+def test_data_parallel_ranks_stay_in_step_although_their_labels_differ(ranks):
+    ranks(2).run(_steps_under_ddp)

@@ -15,7 +15,7 @@ import torch
 from gradcost.engine.out_of_memory import free_bytes, unless_out_of_memory
 from gradcost.engine.slicing.batch import Batch, Rows
 from gradcost.engine.slicing.probe import are_close
-from gradcost.engine.slicing.weights import MIXES, Weights, summary_of, weigh
+from gradcost.engine.slicing.weights import MIXES, Weights, summary_of, weigh, weighted
 from gradcost.engine.verify.compare import Results, gradients_of
 from gradcost.engine.verify.determinism import NoDropout
 from gradcost.engine.verify.state import undisturbed
@@ -91,14 +91,14 @@ def _run(
         whole.clear_gradients()
         with undisturbed(whole.modules(), device) as before:
             for rows, weight in zip(slices, weights.values, strict=True):
-                if weight:
-                    # Copies, which the model may write to.
-                    piece = batch.take([*rows])
-                    with around(), NoDropout():
-                        loss = piece.loss_of(piece.run()) * weight
-                    with NoDropout():
-                        loss.backward()
-                    total += float(loss.detach())
+                # Copies, which the model may write to.
+                piece = batch.take([*rows])
+                with around(), NoDropout():
+                    loss = weighted(piece.loss_of(piece.run()), weight)
+                # A checkpoint of the model's own runs forward again.
+                with NoDropout():
+                    loss.backward()
+                total += float(loss.detach())
             return _Pass(total, gradients_of(whole), before.has_moved())
     finally:
         whole.clear_gradients()

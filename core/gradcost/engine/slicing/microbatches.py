@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from gradcost.engine.models.workload import Workload, initialise_lazy_layers, mapped
 from gradcost.engine.slicing.batch import Batch
 from gradcost.engine.slicing.reading import Tapes
-from gradcost.engine.slicing.weights import weigh
+from gradcost.engine.slicing.weights import weigh, weighted
 from gradcost.errors import SlicingWarning, SpecError
 
 # By model: what the tapes depend on beside shapes, and the tapes.
@@ -29,8 +29,7 @@ class Microbatch:
 
     def loss(self) -> Tensor:
         """`compute_loss` on the slice, times its weight."""
-        loss = self._workload.loss_of(self._workload.forward())
-        return loss if self.weight == 1 else loss * self.weight
+        return weighted(self._workload.loss_of(self._workload.run()), self.weight)
 
 
 def microbatches(
@@ -49,8 +48,8 @@ def microbatches(
     `batch` is a tensor, a tuple or list of arguments, or a dict of keyword arguments, for
     `compute_loss` or else for the model. That returns the loss, or something with a `loss`.
 
-    A short batch gives fewer slices, and a slice without labels is left out. Where no weights can
-    give the whole batch's gradients, or that cannot be told, there is a `SlicingWarning`.
+    A batch with fewer samples than `count` gives fewer slices. Where no weights can give the whole
+    batch's gradients, or that cannot be told, there is a `SlicingWarning`.
 
     To find the weights, `compute_loss` is also called on tensors that hold no data. `static_graph`
     promises that it runs the same code in every step, so that this is done once for each shape.
@@ -79,7 +78,7 @@ def microbatches(
     for note in weights.notes:
         warnings.warn(note, SlicingWarning, stacklevel=2)
     pairs = zip(pieces, weights.values, strict=True)
-    return [Microbatch(piece.inputs, weight, piece) for piece, weight in pairs if weight]
+    return [Microbatch(piece.inputs, weight, piece) for piece, weight in pairs]
 
 
 def _tapes_for(workload: Workload, device: torch.device) -> Tapes:

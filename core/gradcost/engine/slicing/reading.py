@@ -83,9 +83,11 @@ class Following:
         tracer = Tracer(self.device, self.guess)
         piece = piece.with_tensors(lambda t: tracer.given(t, SAMPLES * (id(t) not in shared)))
         output = None if self.example is None else _shaped(*self.example, samples, tracer)
-        with undisturbed(piece.modules(), self.device, writes=False), tracer.following():
-            loss = piece.loss_of(piece.run() if output is None else output)
-            return tracer.tape, tracer.value_of(loss)
+        with undisturbed(piece.modules(), self.device, writes=False) as before:
+            with tracer.following():
+                loss = piece.loss_of(piece.run() if output is None else output)
+            tracer.tape.has_drawn |= before.has_moved()
+        return tracer.tape, tracer.value_of(loss)
 
 
 def ways_to_follow(

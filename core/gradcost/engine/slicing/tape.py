@@ -60,6 +60,8 @@ class Tape:
         # How often it read what is not known.
         self.guesses = 0
         self.has_batch_statistics = False
+        # Whether random numbers went into a count, or into anything else that was read.
+        self.has_drawn = False
         # Of all that the ops make, which bounds what a real pass would hold.
         self.made_bytes = 0
         # Of the floats that depend on the weights.
@@ -117,6 +119,7 @@ class Tape:
             for at in self._leading_to(wanted):
                 op, args, kwargs, _ = self.entries[at]
                 args, kwargs = replaced(args, kwargs, Value, real)
+                self.has_drawn |= traits_of(op).is_random
                 for place, tensor in enumerate(leaves(op(*args, **kwargs), Tensor)):
                     made[at, place] = tensor
             return real(wanted)

@@ -6,11 +6,16 @@ is right if no sample affects another, which a few samples then show by really r
 """
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from math import isclose
+from unittest.mock import patch
 
 import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
+from gradcost.engine.measure.recorder.live_tensors import nodes_behind
 from gradcost.engine.ops import estimating
 from gradcost.engine.slicing import probe
 from gradcost.engine.slicing.batch import Batch, Rows
@@ -25,6 +30,8 @@ _COUNTS = (
     "counts of the whole batch that you pass in"
 )
 _FROM_OUTPUT = "the loss is divided by a count that depends on the model's output"
+_DRAWN = "the loss is divided by a count of random draws, which is not known beforehand"
+_SHARDED = "gradcost cannot follow a sharded model"
 _UNCONFIRMED = "the loss does not look like a sum or a mean over the samples"
 
 
@@ -59,8 +66,13 @@ def weigh(
     """
     if len(slices) == 1:
         return Weights([1.0])
-    errors: list[str] = []
-    with estimating.suspended(), torch.compiler.set_stance("force_eager"):
+    modules, errors = [*batch.whole.modules().modules()], list[str]()
+    if any(type(module).__name__.startswith(("FSDP", "FullySharded")) for module in modules):
+        return Weights(by_samples(slices), _SHARDED)
+    with estimating.suspended(), torch.compiler.set_stance("force_eager"), ExitStack() as stack:
+        # It would talk to the other ranks, which run other passes.
+        for module in (m for m in modules if isinstance(m, DistributedDataParallel)):
+            stack.enter_context(patch.object(module, "forward", module.module.__call__))
         for following in ways_to_follow(batch, slices[0], device, {} if known is None else known):
             try:
                 reading = following.read(slices)
@@ -82,10 +94,25 @@ def weigh(
     return Weights(by_samples(slices), doubt)
 
 
+def weighted(loss: Tensor, weight: float) -> Tensor:
+    """A slice without labels runs too, since other ranks may wait for its gradients."""
+    if weight:
+        return loss if weight == 1 else loss * weight
+    # Its mean is 0 / 0, and a zero gradient would be divided by zero as well.
+    for node in nodes_behind([loss.grad_fn]):
+        if node.name().startswith(("Div", "Mul", "CompiledFunction")):
+            node.register_hook(
+                lambda grads, _: tuple(g if g is None else torch.zeros_like(g) for g in grads)
+            )
+    return loss.nan_to_num(0, 0, 0) * 0
+
+
 def _judged(following: Following, slices: Sequence[Rows], reading: Reading) -> Weights:
     weights, tape = reading.weights, reading.tape
     # Where the reading is in doubt, its weights stand only if they are those of a sum or a mean.
-    is_usual = isclose(sum(weights), 1, rel_tol=1e-3) or {*weights} == {1}
+    is_usual = isclose(sum(weights), 1, rel_tol=1e-6 if tape.has_drawn else 1e-3) or {*weights} == {
+        1
+    }
     fallback = weights if is_usual and reading.growth >= 0 else by_samples(slices)
     if tape.has_batch_statistics:
         return Weights(fallback, _BATCH_NORM, are_wrong=True)
@@ -94,6 +121,8 @@ def _judged(following: Following, slices: Sequence[Rows], reading: Reading) -> W
         return Weights(fallback, MIXES, are_wrong=True)
     if not reading.terms_agree:
         return Weights(fallback, MIXES if reading.growth else _COUNTS, are_wrong=True)
+    if tape.has_drawn and not is_usual:
+        return Weights(fallback, _DRAWN)
     try:
         answer = None if estimating.is_on() else probe.adds_up(following, slices, reading)
     except Exception as error:

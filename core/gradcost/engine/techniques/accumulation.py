@@ -23,9 +23,7 @@ class AccumulationPart(Part[Accumulation]):
             initialise_lazy_layers(pieces[0])
             with step.around_forward():
                 self.weights = weigh(self.batch, self.rows, step.device, "accumulate")
-        step.slices = [
-            Slice(*own) for own in zip(pieces, self.weights.values, strict=True) if own[1]
-        ]
+        step.slices = [Slice(*own) for own in zip(pieces, self.weights.values, strict=True)]
 
     def run(self, job: Job, proceed: Measure) -> Outcome:
         outcome = proceed(job)

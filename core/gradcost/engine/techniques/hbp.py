@@ -10,7 +10,6 @@ from gradcost.engine.curvature.evaluation import Evaluation
 from gradcost.engine.curvature.forward import laid_out_like
 from gradcost.engine.curvature.newton import passes_for_step, take_step
 from gradcost.engine.measure.recorder import claim_gradients, scope, span_for_module
-from gradcost.engine.models import Workload
 from gradcost.engine.out_of_memory import unless_out_of_memory
 from gradcost.engine.training.job import Job, Measure, Outcome, Part, part_in
 from gradcost.engine.training.step import Proceed, Step
@@ -62,7 +61,7 @@ class HbpPart(Part[Hbp]):
         blocks, blocks_bytes = self._summarised(job.step())
         job.progress("checking the blocks against autograd")
         check = unless_out_of_memory(
-            lambda: check_blocks(workload_to_check(job), section, job.device.torch)
+            lambda: check_blocks(job.workload_to_check(), section, job.device.torch)
         )
         plain_seconds, plain_peak_bytes = job.plain_cost()
         outcome = proceed(job)
@@ -85,11 +84,6 @@ class HbpPart(Part[Hbp]):
     def _summarised(self, step: Step) -> tuple[list[BlockSummary], int]:
         blocks = backpropagate(self._evaluation(step), self.section).blocks
         return blocks.summaries(), blocks.bytes
-
-
-def workload_to_check(job: Job) -> Workload:
-    """Sixteen bits round too coarsely to tell a right result from a wrong one."""
-    return job.changed(precision="fp64" if job.spec.precision == "fp64" else "fp32").step().workload
 
 
 def _show(step: Step, gradients: dict[str, Tensor]) -> None:

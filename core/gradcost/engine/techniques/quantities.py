@@ -12,7 +12,6 @@ from gradcost.engine.curvature.samples.check import check_quantities
 from gradcost.engine.curvature.samples.compute import compute, require_running_statistics
 from gradcost.engine.curvature.samples.results import QuantityResults
 from gradcost.engine.out_of_memory import unless_out_of_memory
-from gradcost.engine.techniques.hbp import workload_to_check
 from gradcost.engine.training.job import Job, Measure, Outcome, Part, part_in
 from gradcost.engine.training.step import Proceed, Step
 from gradcost.engine.verify.compare import NO_ROOM_TO_CHECK
@@ -62,7 +61,7 @@ class QuantitiesPart(Part[Quantities]):
     def run(self, job: Job, proceed: Measure) -> Outcome:
         job.progress("checking the quantities against autograd")
         check = unless_out_of_memory(
-            partial(check_quantities, workload_to_check(job), self.section)
+            partial(check_quantities, job.workload_to_check(), self.section)
         )
         plain, budget = unless_out_of_memory(job.plain_cost), None
         if self.section.step_budget is not None:

@@ -99,6 +99,11 @@ class Job:
         changes = {"spec": self.spec.model_copy(update=fields), "tensors_file": None}
         return replace(self, request=self.request.model_copy(update=changes))
 
+    def workload_to_check(self) -> Workload:
+        """Sixteen bits round too coarsely to tell a right result from a wrong one."""
+        precision = "fp64" if self.spec.precision == "fp64" else "fp32"
+        return self.changed(precision=precision).step().workload
+
     def plain_cost(self) -> tuple[float, int]:
         """The plain step's seconds and step peak, for a strategy to state its own against."""
         plain = replace(self, progress=lambda text: self.progress(f"plain step: {text}"))

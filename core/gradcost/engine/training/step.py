@@ -11,6 +11,7 @@ from torch import Tensor
 from gradcost.engine.measure.recorder import scope
 from gradcost.engine.measure.recorder.owners import Owners
 from gradcost.engine.models import Workload
+from gradcost.engine.slicing.weights import weighted
 from gradcost.errors import SpecError
 from gradcost.spec import Spec
 
@@ -115,7 +116,7 @@ class Step:
             with scope("loss"):
                 loss = piece.workload.loss_of(output)
                 del output
-                loss = loss if piece.weight == 1 else loss * piece.weight
+                loss = weighted(loss, piece.weight)
                 return loss if self.scaler is None else self.scaler.scale(loss)
 
     def owners(self) -> Owners:

@@ -3,13 +3,9 @@
 from collections.abc import Iterator
 from itertools import takewhile
 from math import ceil
-from typing import TYPE_CHECKING
 
 from gradcost.spec.names import RefusalError
-from gradcost.spec.techniques.base import Changes, Search, Snippet, Technique
-
-if TYPE_CHECKING:
-    from gradcost.spec.root import Spec
+from gradcost.spec.techniques.base import Changes, Fields, Search, Snippet, Technique
 
 MOST_SLICES = 256
 
@@ -31,7 +27,7 @@ class Accumulation(Technique):
     def words(self) -> list[str]:
         return [f"in {self.count} slices"]
 
-    def conflicts(self, spec: "Spec") -> Iterator[RefusalError]:
+    def conflicts(self, spec: Fields) -> Iterator[RefusalError]:
         return too_many_slices(self.count, spec, "accumulate")
 
     def write(self, code: Snippet) -> None:
@@ -78,7 +74,7 @@ class Accumulation(Technique):
         return [1, *powers[-2:], too_few[-1]] if is_thorough else [] if even else too_few[-1:]
 
 
-def too_many_slices(count: int, spec: "Spec", *field: str) -> Iterator[RefusalError]:
+def too_many_slices(count: int, spec: Fields, *field: str) -> Iterator[RefusalError]:
     if (size := spec.batch_size) is not None and count > size:
         yield RefusalError(
             f"is {count}, but the batch has {size} samples (batch_size). Use {size} or fewer.",

@@ -2,16 +2,30 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 from gradcost.spec.names import RefusalError
 from gradcost.spec.section import Section
 
-if TYPE_CHECKING:
-    from gradcost.spec.root import Spec
-
 # Fields of a spec, with other values.
 Changes = dict[str, Any]
+
+
+class Fields(Protocol):
+    """The fields of a spec that the rules between techniques depend on."""
+
+    @property
+    def batch_size(self) -> int | None: ...
+    @property
+    def backward(self) -> bool: ...
+    @property
+    def precision(self) -> Any: ...
+    @property
+    def accumulate(self) -> int: ...
+    @property
+    def clip_norm(self) -> float | None: ...
+    @property
+    def optimizer(self) -> Any: ...
 
 
 class Technique(Section):
@@ -44,15 +58,15 @@ class Technique(Section):
         """Why its bytes can differ from run to run, and the way out."""
         return None
 
-    def conflicts(self, spec: "Spec") -> Iterator[RefusalError]:
+    def conflicts(self, spec: Fields) -> Iterator[RefusalError]:
         """Each names the other field and the reason."""
         yield from ()
 
-    def remedies(self, spec: "Spec") -> list[str]:
+    def remedies(self, spec: Fields) -> list[str]:
         """What else to try in a job that ran out of memory."""
         return []
 
-    def changed_numerics(self, own: "Spec") -> str | None:
+    def changed_numerics(self, own: Fields) -> str | None:
         """How its results differ from those of the user's `own` spec."""
         return None
 
@@ -75,7 +89,7 @@ class Technique(Section):
         return None
 
 
-def needs_backward(spec: "Spec", value: object, field: str) -> Iterator[RefusalError]:
+def needs_backward(spec: Fields, value: object, field: str) -> Iterator[RefusalError]:
     if not spec.backward:
         yield RefusalError(
             f"is {value}, but backward is false, so there would be no gradients. "
@@ -101,11 +115,13 @@ class Tried(Protocol):
 class Search(Protocol):
     """A fit, as the techniques see it."""
 
-    spec: "Spec"
     budget_bytes: int
     devices: int
     # What no technique on one device saves.
     fixed_bytes: int
+
+    @property
+    def spec(self) -> Fields: ...
 
     def predict(self, changes: Changes, keep: bool = True) -> Tried | None:
         """None if no spec can say this. Without `keep` it only steers, and is not listed."""
@@ -126,7 +142,7 @@ class Snippet:
     """The parts of a training step as source code, for one technique after another to change."""
 
     device: str
-    spec: "Spec"
+    spec: Fields
     yours: str = "`model`, the tensors of a `batch`, and `compute_loss(*batch)`"
     arguments: str = "*batch"
     # Whose `parameters()` are trained.

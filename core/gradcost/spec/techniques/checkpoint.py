@@ -1,13 +1,14 @@
 """The strategies `plain` and `checkpoint`: keep all that backward needs, or recompute some."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from gradcost.spec.names import RefusalError, module_names
 from gradcost.spec.techniques.base import (
     Changes,
+    Fields,
     Search,
     Snippet,
     Technique,
@@ -16,9 +17,6 @@ from gradcost.spec.techniques.base import (
     needs_backward,
 )
 from gradcost.spec.techniques.budget import StepBudget, budget_words
-
-if TYPE_CHECKING:
-    from gradcost.spec.root import Spec
 
 Policy = Literal["memory", "speed", "tarjan", "collection"]
 
@@ -30,7 +28,7 @@ class Plain(Technique):
 
     kind: Literal["plain"] = "plain"
 
-    def remedies(self, spec: "Spec") -> list[str]:
+    def remedies(self, spec: Fields) -> list[str]:
         return ["checkpoint to a step_budget that fits"] * spec.backward
 
     @classmethod
@@ -75,10 +73,10 @@ class Checkpoint(Technique):
     def words(self) -> list[str]:
         return [*budget_words(self.step_budget or self.policy), *(self.keep or ())]
 
-    def conflicts(self, spec: "Spec") -> Iterator[RefusalError]:
+    def conflicts(self, spec: Fields) -> Iterator[RefusalError]:
         return needs_backward(spec, self.kind, "strategy")
 
-    def remedies(self, spec: "Spec") -> list[str]:
+    def remedies(self, spec: Fields) -> list[str]:
         return Plain().remedies(spec)
 
     def write(self, code: Snippet) -> None:

@@ -1,13 +1,9 @@
 """`clip_norm`: scale the gradients down to a norm before the update."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from gradcost.spec.names import RefusalError
-from gradcost.spec.techniques.base import Snippet, Technique, needs_backward
-
-if TYPE_CHECKING:
-    from gradcost.spec.root import Spec
+from gradcost.spec.techniques.base import Fields, Snippet, Technique, needs_backward
 
 
 class ClipNorm(Technique):
@@ -23,7 +19,7 @@ class ClipNorm(Technique):
     def words(self) -> list[str]:
         return [f"clipped to {self.max_norm:g}"]
 
-    def conflicts(self, spec: "Spec") -> Iterator[RefusalError]:
+    def conflicts(self, spec: Fields) -> Iterator[RefusalError]:
         return needs_backward(spec, f"{self.max_norm:g}", "clip_norm")
 
     def write(self, code: Snippet) -> None:

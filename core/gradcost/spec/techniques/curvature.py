@@ -1,18 +1,15 @@
 """The strategies `hbp` and `quantities`: curvature and per-sample gradients."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
 from gradcost.spec.names import RefusalError, spelled
 from gradcost.spec.section import Count, Number, Section
-from gradcost.spec.techniques.base import Technique, needs_backward
+from gradcost.spec.techniques.base import Fields, Technique, needs_backward
 from gradcost.spec.techniques.budget import StepBudget, budget_words
 from gradcost.spec.techniques.precision import Precision
-
-if TYPE_CHECKING:
-    from gradcost.spec.root import Spec
 
 Mode = Literal["ggn", "hessian", "clip", "abs"]
 Quantity = Literal[
@@ -57,7 +54,7 @@ class _OnTheGraph(Technique):
 
     can_estimate = False
 
-    def conflicts(self, spec: "Spec") -> Iterator[RefusalError]:
+    def conflicts(self, spec: Fields) -> Iterator[RefusalError]:
         yield from needs_backward(spec, self.name, "strategy")
         if spec.accumulate > 1:
             yield RefusalError(
@@ -95,7 +92,7 @@ class Hbp(_OnTheGraph, NewtonStep, Curvature):
         words += ["input unaveraged"] * (not self.average_input_jacobian)
         return words + ["parameter unaveraged"] * (not self.average_parameter_jacobian)
 
-    def conflicts(self, spec: "Spec") -> Iterator[RefusalError]:
+    def conflicts(self, spec: Fields) -> Iterator[RefusalError]:
         yield from super().conflicts(spec)
         if self.newton and spec.optimizer.kind != "none":
             yield RefusalError(
@@ -135,5 +132,5 @@ class Quantities(_OnTheGraph):
     def words(self) -> list[str]:
         return ["+".join(self.names), *budget_words(self.step_budget)]
 
-    def remedies(self, spec: "Spec") -> list[str]:
+    def remedies(self, spec: Fields) -> list[str]:
         return ["a step_budget that fits"]

@@ -2,16 +2,20 @@
 
 from collections.abc import Iterator
 from math import inf
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
 from gradcost.spec.names import RefusalError
 from gradcost.spec.section import Number
-from gradcost.spec.techniques.base import Changes, Search, Snippet, Technique, needs_backward
-
-if TYPE_CHECKING:
-    from gradcost.spec.root import Spec
+from gradcost.spec.techniques.base import (
+    Changes,
+    Fields,
+    Search,
+    Snippet,
+    Technique,
+    needs_backward,
+)
 
 OptimizerName = Literal["none", "sgd", "adam", "adamw"]
 Implementation = Literal["loop", "foreach", "fused"]
@@ -63,7 +67,7 @@ class Optimizer(Technique):
         momentum = {"momentum": self.momentum} if self.momentum else {}
         return {"lr": self.lr, **momentum, **_FLAGS.get(implementation or "", {})}
 
-    def conflicts(self, spec: "Spec") -> Iterator[RefusalError]:
+    def conflicts(self, spec: Fields) -> Iterator[RefusalError]:
         return needs_backward(spec, self.kind, "optimizer")
 
     def write(self, code: Snippet) -> None:

@@ -2,18 +2,15 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from gradcost.spec.names import RefusalError, brief, module_names, spelled
 from gradcost.spec.section import Count, Section
 from gradcost.spec.techniques.accumulation import MOST_SLICES, too_many_slices
-from gradcost.spec.techniques.base import Changes, Search, Snippet, Technique, Tried, Way
+from gradcost.spec.techniques.base import Changes, Fields, Search, Snippet, Technique, Tried, Way
 from gradcost.spec.techniques.precision import Precision
-
-if TYPE_CHECKING:
-    from gradcost.spec.root import Spec
 
 Schedule = Literal["1f1b", "gpipe", "interleaved", "zero-bubble"]
 
@@ -142,7 +139,7 @@ class Pipeline(Technique, Flow, Cuts):
         reason = "is cut by time, so its bytes can differ from run to run. Balance it by size."
         return reason if self.balance == "time" else None
 
-    def conflicts(self, spec: "Spec") -> Iterator[RefusalError]:
+    def conflicts(self, spec: Fields) -> Iterator[RefusalError]:
         if spec.accumulate > 1:
             yield RefusalError(
                 f"is {spec.accumulate}, but a pipeline slices the batch itself. "
@@ -157,7 +154,7 @@ class Pipeline(Technique, Flow, Cuts):
                 "precision",
             )
 
-    def remedies(self, spec: "Spec") -> list[str]:
+    def remedies(self, spec: Fields) -> list[str]:
         return ["more stages, more micro-batches or strategy.checkpoint"]
 
     def write(self, code: Snippet) -> None:

@@ -1,11 +1,8 @@
 """`precision`: cast the model and its batch, or run the forward pass under autocast."""
 
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from gradcost.spec.techniques.base import Changes, Search, Snippet, Technique
-
-if TYPE_CHECKING:
-    from gradcost.spec.root import Spec
+from gradcost.spec.techniques.base import Changes, Fields, Search, Snippet, Technique
 
 PrecisionName = Literal["fp32", "fp64", "bf16", "fp16", "amp-bf16", "amp-fp16"]
 
@@ -49,10 +46,10 @@ class Precision(Technique):
     def underflows(self) -> bool:
         return "float16" in (self.cast, self.autocast)
 
-    def scales_loss(self, spec: "Spec") -> bool:
+    def scales_loss(self, spec: Fields) -> bool:
         return self.autocast == "float16" and spec.optimizer.kind != "none"
 
-    def changed_numerics(self, own: "Spec") -> str | None:
+    def changed_numerics(self, own: Fields) -> str | None:
         return None if self.kind == own.precision else "A lower precision rounds more."
 
     def write(self, code: Snippet) -> None:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from gradcost.engine.measure.recorder import scope
-from gradcost.engine.measure.recorder.live_tensors import nodes_behind
 from gradcost.engine.models import Workload
+from gradcost.engine.slicing.weights import weighted
 from gradcost.errors import PipelineError, SpecError
 
 _NOT_HERE = (
@@ -24,25 +24,16 @@ class Losses:
 
     def finish(self, index: int, output: Any) -> Tensor:
         with scope("loss"):
-            loss = _loss_of(self._pieces[index], output) * self.weights[index]
+            loss = weighted(_loss_of(self._pieces[index], output), self.weights[index])
         if torch.is_grad_enabled() and not loss.requires_grad:
             raise SpecError(
                 "backward: the loss depends on no trainable parameter. "
                 "To run the forward pass alone, set backward to false, or use torch.no_grad."
             )
-        # The other stages wait for its gradients, but a mean over no labels is 0 / 0.
-        for node in () if self.weights[index] else nodes_behind([loss.grad_fn]):
-            if node.name().startswith(("Div", "Mul")):
-                node.register_hook(lambda grads, _: tuple(map(_zeroed, grads)))
         return loss
 
     def collect(self, index: int, loss: Tensor) -> None:
-        if self.weights[index]:
-            self.total = loss if self.total is None else self.total + loss
-
-
-def _zeroed(gradient: Tensor | None) -> Tensor | None:
-    return None if gradient is None else torch.zeros_like(gradient)
+        self.total = loss if self.total is None else self.total + loss
 
 
 def _loss_of(piece: Workload, output: Any) -> Tensor:
