@@ -55,6 +55,10 @@ def guarded(x, y):
     return ce(x, y) if (y != PAD).any() else x.sum() * 0
 
 
+def rarity(y):
+    return 1 / y[y != PAD].bincount(minlength=CLASSES).clamp(min=1).double()
+
+
 def dice(x, y):
     hot = F.one_hot(y.clamp(min=0), CLASSES)
     return 1 - 2 * (x.sigmoid() * hot).sum() / (x.sigmoid().sum() + hot.sum())
@@ -120,6 +124,11 @@ OTHERS = {
     "centred": lambda x, y: (x - x.mean(0)).square().mean(),
     "rolled": lambda x, y: (x - x.roll(1, 0)).square().mean(),
     "softmax over samples": lambda x, y: (x.softmax(0) * x).sum(),
+    "weights from labels": lambda x, y: ce(x, y, weight=rarity(y)),
+    "the same by hand": lambda x, y: (each(x, y) * rarity(y)[y % 7]).mean(),
+    "share of positives": lambda x, y: F.binary_cross_entropy_with_logits(
+        x[..., 0], kept(y), pos_weight=kept(y).mean()
+    ),
     "largest": lambda x, y: x.max(),
     "hardest": lambda x, y: each(x, y).flatten().topk(3).values.mean(),
     "count of outputs": lambda x, y: x.relu().sum() / (x > 0).sum(),

@@ -286,3 +286,13 @@ def _steps_under_ddp():
 
 def test_data_parallel_ranks_stay_in_step_although_their_labels_differ(ranks):
     ranks(2).run(_steps_under_ddp)
+
+
+def test_class_weights_from_the_labels_are_right_one_sample_at_a_time_and_else_warned_of(model):
+    def balanced(x, y):
+        return F.cross_entropy(model(x), y, 1 / y.bincount(minlength=5).clamp(min=1).double())
+
+    x, y = torch.randn(8, 4).double(), torch.tensor([0, 0, 0, 1, 0, 0, 0, 2])
+    assert_like_the_whole(model, (x[4:], y[4:]), balanced)
+    with pytest.warns(SlicingWarning, match="mixes samples"):
+        microbatches(model, (x, y), 4, balanced)

@@ -28,6 +28,8 @@ class Reading(NamedTuple):
     # By the first term.
     weights: list[float]
     terms_agree: bool
+    # Whether what the batch gives a sample, such as its weight, changes with its neighbours.
+    is_pooled: bool
     # How many numbers the whole's terms add up, against the slices' together: fewer, as many, more.
     growth: int
     # The whole's.
@@ -61,7 +63,10 @@ class Following:
         if tape.guesses and any(term.factor == inf for term, _ in terms):
             raise UnknownError
         rounding = max([1e-11, *(4 * torch.finfo(dtype).eps for dtype in tape.dtypes)])
-        return Reading(*_weights(terms, slices, rounding), _growth(terms), tape)
+        matched = [(term, _matched(term, own, rounding)) for term, own in terms]
+        is_pooled = any(own is None for _, own in matched) and not tape.has_drawn
+        terms = [(term, new or old) for (term, new), (_, old) in zip(matched, terms, strict=True)]
+        return Reading(*_weights(terms, slices, rounding), is_pooled, _growth(terms), tape)
 
     def _tape(self, rows: Rows) -> tuple[Tape, Value]:
         """Batches of one shape mostly share a tape."""
@@ -119,6 +124,37 @@ def _shaped(output: Any, samples: int, wanted: int, tracer: Tracer) -> Any:
 
 
 _Terms = list[tuple[Term, list[Term]]]
+
+
+def _matched(whole: Term, parts: list[Term], rounding: float) -> list[Term] | None:
+    """The slices' terms, with factors that make up for what they are given. None if none can."""
+    if any(len(part.given) != len(whole.given) for part in parts):
+        return parts
+    with suppress(UnknownError):
+        for ours, *theirs in zip(whole.given, *(part.given for part in parts), strict=True):
+            every, *own = (g.values().flatten().nan_to_num(0, 0, 0) for g in (ours, *theirs))
+            lengths = [len(values) for values in own]
+            # In whatever order they lie.
+            if isclose(_squares(every), sum(map(_squares, own)), rel_tol=rounding):
+                continue
+            if not ours.power or sum(lengths) != len(every):
+                return None
+            pairs = [*zip(own, every.split(lengths), strict=True)]
+            ratios = [(_squares(a) / (_squares(b) or 1)) ** 0.5 or 1.0 for a, b in pairs]
+            if not all(
+                a.double().allclose(r * b.double(), rounding, 0)
+                for (a, b), r in zip(pairs, ratios, strict=True)
+            ):
+                return None
+            parts = [
+                p._replace(factor=p.factor * r**ours.power)
+                for p, r in zip(parts, ratios, strict=True)
+            ]
+    return parts
+
+
+def _squares(values: Tensor) -> float:
+    return float(values.cpu().double().square().sum())
 
 
 def _weights(terms: _Terms, slices: Sequence[Rows], rounding: float) -> tuple[list[float], bool]:

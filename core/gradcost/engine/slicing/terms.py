@@ -6,9 +6,12 @@ is one over its count. A factor that the samples do not change is the same in th
 whole, so it does no harm to pick one up.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from math import inf, prod
 from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from gradcost.engine.ops.traits import arguments_of, traits_of
 from gradcost.engine.slicing.tape import SAMPLES, UNKNOWN, WEIGHTS, Entry, Tape, UnknownError, Value
@@ -24,10 +27,18 @@ _CLASS_LOSSES = ("nll_loss_forward", "nll_loss2d_forward")
 _OF_SAMPLES = SAMPLES | WEIGHTS
 
 
+class Given(NamedTuple):
+    values: Callable[[], Tensor]
+    # To which the term is proportional: 1 for a factor, -1 for a divisor, and 0 if it is neither.
+    power: int
+
+
 class Term(NamedTuple):
     factor: float
     # How many numbers it adds up. None if it does not depend on the samples, as a penalty.
     size: int | None
+    # What the batch alone gives it for each of those numbers, such as a mask or a label's weight.
+    given: tuple[Given, ...] = ()
 
 
 class Reader:
@@ -68,7 +79,7 @@ class Reader:
     def _of_one(self, value: Value) -> list[Term]:
         entry = self._tape.maker_of(value)
         if entry is None or (value.place and _family(entry) in _CLASS_LOSSES):
-            return [_whole(value)]
+            return [self._leaf(value)]
         family, given = _family(entry), arguments_of(entry.op, entry.args, entry.kwargs)
         if family in _LINEAR:
             return self._terms(entry.args[0])
@@ -77,28 +88,52 @@ class Reader:
             return _scaled(self._terms(entry.args[0]), share)
         if family in ("mul", "dot") or (family == "div" and not given.get("rounding_mode")):
             return self._product(value, entry.args[:2], divides=family == "div")
-        if given.get("reduction") == _MEAN and _elements(value) == 1:
-            return [Term(_quotient(1, self._count(family, given)), _whole(entry.args[0]).size)]
-        return [_whole(entry.args[0] if given.get("reduction") else value)]
+        if "reduction" not in given:
+            return [self._leaf(value)]
+        is_mean = given["reduction"] == _MEAN and _elements(value) == 1
+        factor = _quotient(1, self._count(family, given)) if is_mean else 1.0
+        return [Term(factor, self._leaf(entry.args[0]).size, self._given_to(family, given))]
 
     def _product(self, value: Value, operands: Sequence[Any], divides: bool) -> list[Term]:
         main, side = operands if divides else sorted(operands, key=_rank, reverse=True)
         if not isinstance(main, Value) or _rank(side) > _rank(main):
-            return [_whole(value)]
-        size = None
+            return [self._leaf(value)]
+        size, given = None, list[Given]()
         if not isinstance(side, Value):
             factor = abs(side)
         elif (is_single := self._is_single(side)) and not side.depends & WEIGHTS:
             is_constant = side.depends == UNKNOWN
             factor = 1 if is_constant else abs(self._tape.evaluate(side).item())
         elif is_single and side.depends & SAMPLES:
-            return [_whole(value)]
+            return [self._leaf(value)]
         else:
             inner = self._terms(side)
             factor = inner[0].factor if len(inner) == 1 else 1
+            given = (
+                [g._replace(power=-g.power) if divides else g for g in inner[0].given]
+                if inner
+                else []
+            )
             size = max(map(_elements, (value, main))) if side.depends & SAMPLES else None
         terms = _scaled(self._terms(main), _quotient(1, factor) if divides else factor)
-        return terms if size is None else [term._replace(size=size) for term in terms]
+        return [Term(t.factor, t.size if size is None else size, (*t.given, *given)) for t in terms]
+
+    def _leaf(self, value: Value) -> Term:
+        size = _elements(value) if value.depends & SAMPLES else None
+        return Term(1.0, size, self._given(value, 1))
+
+    def _given(self, value: object, power: int) -> tuple[Given, ...]:
+        is_known = isinstance(value, Value) and value.depends == SAMPLES
+        return (Given(partial(self._tape.evaluate, value), power),) if is_known else ()  # type: ignore[arg-type]
+
+    def _given_to(self, family: str, arguments: dict[str, Any]) -> tuple[Given, ...]:
+        """One of torch's losses, whose weights may come from the batch's own labels."""
+        weights = self._given(arguments.get("weight"), 1)
+        if weights and family in _CLASS_LOSSES:
+            tape, (classes,) = self._tape, weights
+            weights = (Given(lambda: classes.values()[_kept(tape, arguments)], 1),)
+        others = (arguments.get(name) for name in ("target", "pos_weight"))
+        return *weights, *(each for other in others for each in self._given(other, 0))
 
     def _count(self, family: str, given: dict[str, Value]) -> float:
         """What one of torch's losses divides by."""
@@ -106,12 +141,11 @@ class Reader:
             return _elements(given["self"])
         target, weight = given["target"], given["weight"]
         try:
-            labels = self._tape.evaluate(target)
+            kept = _kept(self._tape, given)
         except UnknownError:
             if weight is None and self._is_prediction(target):
                 return _elements(target)
             raise
-        kept = labels[labels != given["ignore_index"]]
         if weight is None:
             return len(kept)
         return float(self._tape.evaluate(weight)[kept].cpu().double().sum())
@@ -128,8 +162,9 @@ class Reader:
         return self._singles[-1]
 
 
-def _whole(value: Value) -> Term:
-    return Term(1.0, _elements(value) if value.depends & SAMPLES else None)
+def _kept(tape: Tape, arguments: dict[str, Any]) -> Tensor:
+    labels = tape.evaluate(arguments["target"])
+    return labels[labels != arguments["ignore_index"]]  # type: ignore[no-any-return]
 
 
 def _scaled(terms: list[Term], factor: float) -> list[Term]:

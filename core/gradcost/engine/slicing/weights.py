@@ -117,7 +117,7 @@ def _judged(following: Following, slices: Sequence[Rows], reading: Reading) -> W
     if tape.has_batch_statistics:
         return Weights(fallback, _BATCH_NORM, are_wrong=True)
     # Pairs of samples grow faster than the batch. So does a batch that is cut to its longest row.
-    if reading.growth > 0 and not tape.guards:
+    if reading.is_pooled or (reading.growth > 0 and not tape.guards):
         return Weights(fallback, MIXES, are_wrong=True)
     if not reading.terms_agree:
         return Weights(fallback, MIXES if reading.growth else _COUNTS, are_wrong=True)
