@@ -10,7 +10,7 @@ from torch import nn
 
 from gradcost.engine.curvature.graph import private
 from gradcost.engine.curvature.graph.private import Node
-from gradcost.engine.measure.module_hooks import around_modules
+from gradcost.engine.measure.recorder.hooks import around_modules
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,8 +2,8 @@
 
 from gradcost.engine.measure.recorder.live_tensors import MemoryReport, memory_report
 from gradcost.engine.measure.recorder.recording import Recording, record
-from gradcost.engine.measure.recorder.retracer import Visit
 from gradcost.engine.measure.recorder.running import (
+    Visit,
     claim_gradients,
     retracing,
     scope,

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 from torch.autograd.profiler import profile
@@ -30,35 +29,10 @@ class Counters:
     reserved_peak_bytes: int
 
 
-class Device(Protocol):
-    # For an estimate: what a block is rounded up to, and what libraries keep for themselves.
-    block_bytes: int
-    workspace_bytes: int
-
-    @property
-    def torch(self) -> torch.device: ...
-
-    @property
-    def warm_up_steps(self) -> int: ...
-
-    def name(self) -> str: ...
-
-    def profiler(self) -> profile: ...
-
-    def synchronize(self) -> None: ...
-
-    def reset_peaks(self) -> None: ...
-
-    def counters(self) -> Counters | None:
-        """None where there is no pool, and the high-water mark stands in for one."""
-
-    def kernel_ns(self, profiler: profile) -> Counter[int] | None:
-        """Kernel time by the launching op's correlation id. None where ops run in line."""
-
-
 class Cpu:
     torch = torch.device("cpu")
     warm_up_steps = 1
+    # For an estimate: what a block is rounded up to, and what libraries keep for themselves.
     block_bytes, workspace_bytes = 1, 0
 
     def name(self) -> str:
@@ -73,10 +47,12 @@ class Cpu:
     def reset_peaks(self) -> None:
         pass
 
-    def counters(self) -> None:
+    def counters(self) -> Counters | None:
+        """None where there is no pool, and the high-water mark stands in for one."""
         return None
 
-    def kernel_ns(self, profiler: profile) -> None:
+    def kernel_ns(self, profiler: profile) -> Counter[int] | None:
+        """Kernel time by the launching op's correlation id. None where ops run in line."""
         return None
 
 
@@ -123,6 +99,9 @@ class Cuda:
             ):
                 times[event.linked_correlation_id()] += event.duration_ns()
         return times
+
+
+Device = Cpu | Cuda
 
 
 def device_for(given: torch.device | str) -> Device:

@@ -1,7 +1,7 @@
 """Follow modules and optimizers through torch's global hooks. The model is not touched."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import FrameType
@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 from torch.compiler import is_compiling
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from gradcost.engine.measure.module_hooks import around_modules
 from gradcost.engine.measure.recorder import private
 from gradcost.engine.measure.recorder.lines import Lines
 from gradcost.engine.measure.recorder.marks import Mark, Marks
@@ -21,6 +21,16 @@ from gradcost.engine.measure.recorder.sources import Sources
 
 # In eval mode these have a fused path, which they refuse to take under a function mode.
 _FUSED_IN_EVAL = (nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer)
+
+
+@contextmanager
+def around_modules(enter: Callable[..., None], leave: Callable[..., None]) -> Iterator[None]:
+    """`leave` runs after an exception too."""
+    with (
+        register_module_forward_pre_hook(enter),
+        register_module_forward_hook(leave, always_call=True),
+    ):
+        yield
 
 
 class Hooks:

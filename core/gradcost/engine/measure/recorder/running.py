@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import get_args
+from typing import NamedTuple, get_args
 
 import torch
 
@@ -14,7 +14,6 @@ from gradcost.engine.measure.recorder import private
 from gradcost.engine.measure.recorder.hooks import Hooks
 from gradcost.engine.measure.recorder.marks import Mark, Marks
 from gradcost.engine.measure.recorder.owners import Owners
-from gradcost.engine.measure.recorder.retracer import Retracer, Visit
 from gradcost.engine.measure.recorder.sources import Sources
 from gradcost.errors import RecordingError
 from gradcost.profile import Phase
@@ -101,6 +100,15 @@ def span_for_redoing() -> Callable[[], AbstractContextManager[object]] | None:
     return partial(_redo_span, Mark("redo", source, module=module))
 
 
+class Visit(NamedTuple):
+    """One call of a module."""
+
+    number: int
+    name: str
+    path: str | None
+    source: str | None
+
+
 @contextmanager
 def retracing() -> Iterator[Callable[[tuple[Visit, ...], str | None], None]]:
     """For code that runs an exported model's ops, in which no module is called.
@@ -111,11 +119,21 @@ def retracing() -> Iterator[Callable[[tuple[Visit, ...], str | None], None]]:
     if running is None or running.hooks is None:
         yield lambda visits, source: None
         return
-    retracer = Retracer(running.marks, running.sources)
+    entered: list[tuple[Visit, private.Span]] = []
+
+    def move(visits: tuple[Visit, ...], source: str | None) -> None:
+        while entered and entered[-1][0] not in visits:
+            entered.pop()[1].__exit__(None, None, None)
+        for visit in visits[len(entered) :]:
+            span = running.marks.span(Mark("module", visit.source, None, visit.name, visit.path))
+            entered.append((visit, span))
+            span.__enter__()
+        running.sources.pinned = source
+
     try:
-        yield retracer.move
+        yield move
     finally:
-        retracer.move((), None)
+        move((), None)
 
 
 def _redo_span(mark: Mark) -> AbstractContextManager[object]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from gradcost.engine.measure.module_hooks import around_modules
+from gradcost.engine.measure.recorder.hooks import around_modules
 
 # The model itself has the path "". No module can have this one.
 OUTSIDE = "."

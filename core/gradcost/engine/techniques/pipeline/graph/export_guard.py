@@ -17,8 +17,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 from torch.utils._pytree import tree_leaves
 
-from gradcost.engine.measure.module_hooks import around_modules
 from gradcost.engine.measure.recorder import Visit
+from gradcost.engine.measure.recorder.hooks import around_modules
 from gradcost.engine.measure.recorder.sources import Sources
 from gradcost.engine.techniques.pipeline import private
 from gradcost.engine.techniques.pipeline.graph.attributes import Snapshot
