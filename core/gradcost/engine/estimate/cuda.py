@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.library import Library, fallthrough_kernel
 
-from gradcost.engine.measure.recorder.private import without_torch_function
 from gradcost.engine.ops import private
 
 # cuBLAS keeps 32 MiB on Hopper, and 8.5 MB before it, for forward's thread and for backward's.
@@ -51,7 +50,7 @@ def register(library: Library, refuse: Callable[[str], object]) -> None:
 
 
 def _unseen(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with without_torch_function():
+    with private.without_torch_function():
         return function(*args, **kwargs)
 
 

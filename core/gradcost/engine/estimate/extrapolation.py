@@ -30,14 +30,9 @@ def along_a_line(at_two: int, at_three: int, rows: int) -> int:
 
 def with_storages(result: Any, two: Any, three: Any, rows: int) -> Any:
     """A result may lie in a larger storage, as a mean does in that of its terms."""
-    if not isinstance(result, Form):
-        is_nest = type(result) is tuple and type(two) is tuple and len(result) == len(two)
-        return (
-            tuple(with_storages(*own, rows) for own in zip(result, two, three, strict=True))
-            if is_nest
-            else result
-        )
-    if not isinstance(two, Form) or two.storage_bytes <= two.bytes:
+    if type(result) is tuple and type(two) is tuple and len(result) == len(two):
+        return tuple(with_storages(*own, rows) for own in zip(result, two, three, strict=True))
+    if not (isinstance(result, Form) and isinstance(two, Form)) or two.storage_bytes <= two.bytes:
         return result
     return result._replace(storage_bytes=along_a_line(two.storage_bytes, three.storage_bytes, rows))
 

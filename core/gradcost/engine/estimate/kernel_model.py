@@ -15,7 +15,7 @@ from torch import Tensor
 
 from gradcost.engine.estimate.extrapolation import along_a_line, smaller_calls, with_storages
 from gradcost.engine.ops import private
-from gradcost.engine.ops.costs import GATHERS, cost_of
+from gradcost.engine.ops.costs import seconds_of
 from gradcost.engine.ops.flops import flops_of
 from gradcost.engine.ops.forms import Call, Form, described, leaves, on_meta
 from gradcost.engine.verify.generators import RandomState
@@ -84,17 +84,15 @@ class KernelModel:
             workspace_bytes = 0
             if self._target == "cpu":
                 result, workspace_bytes = _on_a_cpu(call, result, flops, self._notes)
-        forms = [*call.inputs, *leaves(result, Form)]
-        if call.family in GATHERS:
-            forms = [*leaves(result, Form)] * 2
-        seconds = cost_of(
+        inputs, outputs = call.inputs, list(leaves(result, Form))
+        seconds = seconds_of(
             call.family,
-            torch.Tag.nondeterministic_seeded in call.op.tags,
-            moved_bytes=sum(min(f.span, f.elements) * f.dtype.itemsize for f in forms),
-            elements=max((form.elements for form in forms), default=0),
+            inputs,
+            outputs,
+            self._target,
             flops=flops,
-            is_half=any(form.dtype in (torch.float16, torch.bfloat16) for form in forms),
-            device_type=self._target,
+            is_half=any(form.dtype in (torch.float16, torch.bfloat16) for form in inputs + outputs),
+            is_random=torch.Tag.nondeterministic_seeded in call.op.tags,
         )
         return Prediction(
             result=result, workspace_bytes=workspace_bytes, flops=flops, cost_seconds=seconds
@@ -168,12 +166,12 @@ def _copied_bytes(call: Call) -> int:
     if torch.Tag.pointwise in call.op.tags:
         floats = [f for f in call.inputs if f.shape and f.dtype.is_floating_point]
         widest = max((form.dtype.itemsize for form in floats), default=0)
-        return sum(form.elements * widest for form in floats if form.dtype.itemsize < widest)
+        return sum(form.numel() * widest for form in floats if form.dtype.itemsize < widest)
     if call.family in _MATRIX_PRODUCTS:
         odd = [f for f in call.inputs[-2:] if 1 not in (*f.strides[-2:], *f.shape[-2:])]
-        return sum(form.elements * form.dtype.itemsize for form in odd)
+        return sum(form.numel() * form.dtype.itemsize for form in odd)
     if any(word in call.family for word in _COPYING):
-        return sum(f.elements * f.dtype.itemsize for f in call.inputs if not _is_contiguous(f))
+        return sum(f.numel() * f.dtype.itemsize for f in call.inputs if not _is_contiguous(f))
     return 0
 
 

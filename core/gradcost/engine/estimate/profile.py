@@ -27,14 +27,10 @@ _CONVOLUTIONS = (
 )
 
 
-def estimated_device(spec: Spec) -> EstimatedDevice:
-    found = "cuda" if spec.device == "auto" and torch.cuda.is_available() else "cpu"
-    return EstimatedDevice("cuda" if spec.device == "cuda" else found, spec.backward)
-
-
 @contextmanager
 def estimate_session(spec: Spec) -> Iterator[EstimatedDevice]:
-    device = estimated_device(spec)
+    is_cuda = spec.device == "cuda" or (spec.device == "auto" and torch.cuda.is_available())
+    device = EstimatedDevice("cuda" if is_cuda else "cpu", spec.backward)
     try:
         with kernels_skipped(device.target, __file__):
             yield device

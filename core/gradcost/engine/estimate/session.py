@@ -16,7 +16,6 @@ from gradcost.engine.estimate.addresses import use_small_pages
 from gradcost.engine.estimate.kernel_model import KernelModel
 from gradcost.engine.estimate.kernels import Kernels
 from gradcost.engine.measure.recorder.devices import CUDA_BLOCK_BYTES, Cpu
-from gradcost.engine.measure.recorder.private import without_torch_function
 from gradcost.engine.measure.recorder.sources import Sources
 from gradcost.engine.ops import estimating, private
 
@@ -100,7 +99,7 @@ def _register(kernels: Kernels, target: str, stack: ExitStack) -> None:
 
 def _guarded(read: Callable[..., Any], kernels: Kernels) -> Callable[..., Any]:
     def guarded(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        with without_torch_function():
+        with private.without_torch_function():
             if private.is_handled() and not kernels.values.are_real(tensor):
                 kernels.refuse("it reads a tensor's values, which an estimate does not compute")
         return read(tensor, *args, **kwargs)

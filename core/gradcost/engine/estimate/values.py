@@ -15,11 +15,11 @@ _FEWEST_TO_SWEEP = 4096
 
 def is_small(tensor: Tensor | Form) -> bool:
     is_float = tensor.dtype.is_floating_point or tensor.dtype.is_complex
-    return _elements(tensor) <= (_MOST_FLOATS if is_float else _MOST_ELEMENTS)
+    return tensor.numel() <= (_MOST_FLOATS if is_float else _MOST_ELEMENTS)
 
 
 def can_be_real(tensor: Tensor | Form) -> bool:
-    return _elements(tensor) <= _MOST_ELEMENTS
+    return tensor.numel() <= _MOST_ELEMENTS
 
 
 class _Unwritten(NamedTuple):
@@ -58,7 +58,3 @@ class Values:
         is_dense = not tensor.storage_offset() and tensor.nbytes == frozen(tensor).bytes
         if known and is_dense and tensor.nbytes >= known.bytes:
             del self._unwritten[key]
-
-
-def _elements(tensor: Tensor | Form) -> int:
-    return tensor.numel() if isinstance(tensor, Tensor) else tensor.elements

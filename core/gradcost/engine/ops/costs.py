@@ -4,9 +4,12 @@ Timing each op would be closer, but then noise would choose the plan, and a step
 differ from run to run. Only the ratios between ops matter.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
+
+from gradcost.engine.ops.forms import Form
 
 
 class Rates(NamedTuple):
@@ -27,7 +30,7 @@ _RATES = {
 _HALF_SPEEDUPS = {"cpu": 1, "cuda": 10}
 
 # They read no more of their source than they give.
-GATHERS = ("embedding", "index", "index_select", "gather")
+_GATHERS = ("embedding", "index", "index_select", "gather")
 _INTRICATE = (
     "tanh", "exp", "log", "erf", "sin", "cos", "gelu", "silu", "mish", "elu", "sigmoid", "softplus",
     "softmax", "batch_norm", "group_norm", "pool", "upsample", "sort", "topk", "grid_sampler",
@@ -37,44 +40,29 @@ _INTRICATE = (
 
 def seconds_of(
     family: str,
-    is_random: bool,
-    flops: int,
-    inputs: list[Tensor],
-    outputs: list[Tensor],
+    inputs: Sequence[Tensor | Form],
+    outputs: Sequence[Tensor | Form],
     device_type: str,
-) -> float:
-    tensors = inputs + outputs
-    if family in GATHERS:
-        tensors = outputs * 2
-    return cost_of(
-        family,
-        is_random,
-        moved_bytes=sum(min(t.nbytes, t.untyped_storage().nbytes()) for t in tensors),
-        elements=max((tensor.numel() for tensor in tensors), default=0),
-        flops=flops,
-        is_half=bool(outputs) and outputs[0].element_size() <= 2,
-        device_type=device_type,
-    )
-
-
-def cost_of(
-    family: str,
-    is_random: bool,
     *,
-    moved_bytes: int,
-    elements: int,
-    flops: int,
-    is_half: bool,
-    device_type: str,
+    flops: int = 0,
+    is_half: bool = False,
+    is_random: bool = False,
 ) -> float:
+    tensors = [*outputs] * 2 if family in _GATHERS else [*inputs, *outputs]
     rates = _RATES[device_type]
-    seconds = rates.call_seconds + moved_bytes / rates.bytes_per_second
+    seconds = rates.call_seconds + sum(map(_moved_bytes, tensors)) / rates.bytes_per_second
     if flops:
-        return seconds + flops / rates.flops_per_second / (
-            _HALF_SPEEDUPS[device_type] if is_half else 1
-        )
+        speedup = _HALF_SPEEDUPS[device_type] if is_half else 1
+        return seconds + flops / rates.flops_per_second / speedup
+    elements = max((tensor.numel() for tensor in tensors), default=0)
     if is_random:
         return seconds + elements * rates.random_seconds
     if any(word in family for word in _INTRICATE):
         return seconds + elements * rates.intricate_seconds
     return seconds
+
+
+def _moved_bytes(tensor: Tensor | Form) -> int:
+    """An expanded tensor has more elements than its storage holds."""
+    held_bytes = tensor.bytes if isinstance(tensor, Form) else tensor.untyped_storage().nbytes()
+    return min(tensor.numel() * tensor.dtype.itemsize, held_bytes)

@@ -17,15 +17,14 @@ class Form(NamedTuple):
     storage_bytes: int = 0
     argument: int | None = None
 
-    @property
-    def elements(self) -> int:
+    def numel(self) -> int:
         return prod(self.shape)
 
     @property
     def span(self) -> int:
         """The elements of the least storage that holds it."""
         last = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
-        return last + 1 if self.elements else 0
+        return last + 1 if self.numel() else 0
 
     @property
     def bytes(self) -> int:
@@ -63,7 +62,11 @@ def leaves(given: Any, kind: Any) -> Iterator[Any]:
         yield given
     elif isinstance(given, list | tuple):
         for item in given:
-            yield from leaves(item, kind)
+            # A generator for each item would slow the checkpoint runtime.
+            if isinstance(item, kind):
+                yield item
+            elif isinstance(item, list | tuple):
+                yield from leaves(item, kind)
 
 
 class Call(NamedTuple):

@@ -1,14 +1,16 @@
-"""The private names of torch that estimates and slicing rest on. Check each release."""
+"""The private names of torch for ops, tensors and the dispatcher. Check each release."""
 
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, reduce
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch.autograd import profiler_legacy
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._python_dispatch import _disable_current_modes
 
 _C: Any = torch._C
@@ -18,11 +20,20 @@ KEY = "CustomRNGKeyId"
 _KEY = _C._parse_dispatch_key(KEY)
 _KEYS = _C.DispatchKeySet(_KEY)
 
+BatchNorm = _BatchNorm
 WeakStorage = StorageWeakRef
 without_torch_function = _C.DisableTorchFunction
 no_torch_function = _C._disabled_torch_function_impl
 storage_id: Callable[[torch.Tensor], int] = _C._storage_address
 has_kernel: Callable[[str, str], bool] = _C._dispatch_has_kernel_for_dispatch_key
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It rises with each change in place."""
+    try:
+        return tensor._version
+    except RuntimeError:  # A tensor from inference mode has none, and cannot be written.
+        return -1
 
 
 def weak_storage(tensor: torch.Tensor) -> WeakStorage:
@@ -138,8 +149,5 @@ def peak_bytes_of(work: Callable[[], Any]) -> tuple[Any, int]:
         result = work()
     finally:
         threads = _C._autograd._disable_profiler_legacy()
-    live = peak = 0
-    for event in (event for events in threads for event in events):
-        live += event.cpu_memory_usage()
-        peak = max(peak, live)
-    return result, peak
+    changes = (event.cpu_memory_usage() for events in threads for event in events)
+    return result, max(accumulate(changes, initial=0))

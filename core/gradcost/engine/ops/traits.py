@@ -11,7 +11,10 @@ from gradcost.engine.ops.forms import leaves
 
 # They read nothing of the tensor that they write.
 _OVERWRITING = ("copy_", "fill_", "zero_", "normal_", "uniform_", "random_", "bernoulli_")
-_BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
+# In training these update their statistics, arguments 3 and 4, and do not read them.
+BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
+# Arguments that a norm may update, though its schema does not say so.
+STATISTICS = ("running_mean", "running_var")
 
 
 class Traits(NamedTuple):
@@ -61,4 +64,4 @@ def arguments_of(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
 
 def uses_batch_statistics(traits: Traits, args: Any) -> bool:
     # An instance norm is a batch norm of one sample.
-    return traits.family in _BATCH_NORMS and bool(args[5]) and len(args[0]) > 1
+    return traits.family in BATCH_NORMS and bool(args[5]) and len(args[0]) > 1

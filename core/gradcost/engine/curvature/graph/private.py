@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
-from torch.nn.modules.batchnorm import _BatchNorm
 
 # A backward node. Its "inputs" are the gradients of what its forward op put out.
 Node = Any
@@ -15,7 +14,6 @@ Node = Any
 CUSTOM = "a custom autograd.Function"
 LEAF = "AccumulateGrad"
 
-BatchNorm = _BatchNorm
 weight_norm = torch._weight_norm
 next_sequence_number = torch._C._autograd._get_sequence_nr
 
@@ -79,11 +77,6 @@ def partials(node: Node, gradients: list[Tensor | None]) -> list[Tensor | None]:
     # `backward` answers for every argument, but only tensors have an edge.
     needed = (r for r, needs in zip(results, any_node.needs_input_grad, strict=False) if needs)
     return [None if behind is None else next(needed) for behind, _ in any_node.next_functions]
-
-
-def version_of(tensor: Tensor) -> int:
-    """It rises with each change in place."""
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def is_in_checkpoint() -> bool:

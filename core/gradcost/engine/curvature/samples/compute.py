@@ -9,7 +9,6 @@ from torch import nn
 from gradcost.engine.curvature.backprop import LossFunction, workload_of
 from gradcost.engine.curvature.evaluation import evaluate
 from gradcost.engine.curvature.forward import plain_arithmetic, random_state
-from gradcost.engine.curvature.graph.private import BatchNorm, version_of
 from gradcost.engine.curvature.samples.budget import Slicing, slicing_for
 from gradcost.engine.curvature.samples.gather import Gathering, Values
 from gradcost.engine.curvature.samples.independence import require_independent_samples
@@ -19,6 +18,7 @@ from gradcost.engine.curvature.samples.slicing import loss_weights, picked, samp
 from gradcost.engine.curvature.samples.table import KRONECKERS, TABLE
 from gradcost.engine.measure.recorder import scope
 from gradcost.engine.models.workload import Workload
+from gradcost.engine.ops.private import BatchNorm, version_of
 from gradcost.engine.verify.state import buffers_spared
 from gradcost.errors import CurvatureError
 from gradcost.spec.root import parse_section

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from gradcost.engine.measure.recorder.private import buffers_of, is_compiled
 from gradcost.engine.models.workload import tensors_in
+from gradcost.engine.ops.private import version_of
 from gradcost.engine.techniques.checkpoint.obstacles import fingerprint_of
 from gradcost.engine.techniques.checkpoint.runtime import private
 from gradcost.engine.techniques.checkpoint.state import saved_modules
@@ -114,7 +115,7 @@ def _watched(block: nn.Module, arguments: object) -> Callable[[], bool]:
     def condition() -> list[object]:
         tensors = [*own, *_reachable(arguments, _DEEPEST)]
         prints = [fingerprint_of(t.untyped_storage()) for t in filter(private.is_plain, tensors)]
-        return [*map(id, tensors), *map(private.version_of, tensors), *prints]
+        return [*map(id, tensors), *map(version_of, tensors), *prints]
 
     before = condition()
     return lambda: condition() == before

@@ -14,10 +14,11 @@ from torch.nn.modules.module import register_module_forward_hook
 
 from gradcost.engine.measure.recorder.allocations import Allocations
 from gradcost.engine.measure.recorder.devices import CUDA_BLOCK_BYTES
-from gradcost.engine.models.workload import tensors_in as tensors_in_output
+from gradcost.engine.models.workload import tensors_in
 from gradcost.engine.ops.costs import seconds_of
 from gradcost.engine.ops.estimating import kind_of
 from gradcost.engine.ops.flops import PRODUCTS, flops_of
+from gradcost.engine.ops.forms import leaves
 from gradcost.engine.techniques.checkpoint.cells import Cell, Cells
 from gradcost.engine.techniques.checkpoint.heap import Heap
 from gradcost.engine.techniques.checkpoint.obstacles import (
@@ -28,15 +29,10 @@ from gradcost.engine.techniques.checkpoint.obstacles import (
 )
 from gradcost.engine.techniques.checkpoint.planner.graph import Graph, Happening, Node
 from gradcost.engine.techniques.checkpoint.runtime import batch_norm, masks, private
-from gradcost.engine.techniques.checkpoint.runtime.ops import (
-    Arguments,
-    Keywords,
-    Op,
-    is_side_output,
-    tensors_in,
-)
+from gradcost.engine.techniques.checkpoint.runtime.ops import Arguments, Keywords, Op
 from gradcost.engine.techniques.checkpoint.runtime.saved import Saved, unpack
 from gradcost.engine.techniques.checkpoint.runtime.tape import Choices, Tape
+from gradcost.engine.techniques.checkpoint.runtime.values import is_side_output
 from gradcost.engine.techniques.checkpoint.state import State
 from gradcost.engine.techniques.checkpoint.timeline import Mark, Span, ours
 
@@ -108,7 +104,7 @@ class Survey(Tape):
             return unpack(packed.saved, self._cells.compare)
 
     def run(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
-        given = list(tensors_in((args, list(kwargs.values()))))
+        given = list(leaves((args, *kwargs.values()), Tensor))
         inputs = list(filter(private.is_plain, given))
         written = list(filter(private.is_plain, op.written(args, kwargs))) if op.writes else []
         written = [] if op.reshapes else written
@@ -125,7 +121,7 @@ class Survey(Tape):
         results: list[Tensor] = []
         try:
             result = super().run(op, args, kwargs)
-            results += tensors_in(result)
+            results += leaves(result, Tensor)
         finally:
             plain = all(map(private.is_plain, results))
             self._mark(Span.END if plain else Span.END_UNTRACKED)
@@ -152,15 +148,16 @@ class Survey(Tape):
         copied_bytes = sum(s.nbytes() for s in storages if id(s) in self._rewritten)
         node.is_pinned |= copied_bytes > sum(self.graph.sizes[value] for value in node.outputs)
         inputs, outputs = [] if op.is_blank or op.fill else inputs, [] if op.is_blank else outputs
+        target, is_half = kind_of(self._device), bool(outputs) and outputs[0].element_size() <= 2
         node.seconds = seconds_of(
-            op.family, op.is_random, flops, inputs, outputs, kind_of(self._device)
+            op.family, inputs, outputs, target, flops=flops, is_half=is_half, is_random=op.is_random
         )
         self.graph.forward_seconds += node.seconds
         if node.is_pinned:
             return
         node.packed_bytes = masks.packed_bytes(op, args) if self._device.type == "cpu" else 0
         if node.packed_bytes or (len(node.outputs) == 1 and batch_norm.has_shortcut(op, args)):
-            node.seconds = seconds_of("copy", False, 0, inputs, outputs, kind_of(self._device))
+            node.seconds = seconds_of("copy", inputs, outputs, target)
 
     def _before(self, op: Op, node: Node, inputs: list[Tensor], written: list[Tensor]) -> None:
         targets = {id(tensor.untyped_storage()) for tensor in written}
@@ -215,6 +212,6 @@ class Survey(Tape):
 
     def _returned(self, module: nn.Module, _: Any, output: Any) -> None:
         if module in self._paths:
-            cells = map(self._cells.of, filter(private.is_plain, tensors_in_output(output)))
+            cells = map(self._cells.of, filter(private.is_plain, tensors_in(output)))
             values = self.graph.returns.setdefault(self._paths[module], [])
             values += [cell.value for cell in cells if cell is not None]

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch._ops import OpOverload
 from torch._subclasses import FakeTensorMode
-from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.batchnorm import _NormBase as NormWithStatistics
 
-__all__ = ["BatchNorm", "FakeTensorMode", "NormWithStatistics", "OpOverload"]
+__all__ = ["FakeTensorMode", "NormWithStatistics", "OpOverload"]
 
 ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
 # The code of `Function.apply`, and the function by which `checkpoint` held its inputs before 2.13.
@@ -43,10 +42,6 @@ def refresh_weights(layer: nn.RNNBase) -> None:
 
 def version_of(tensor: Tensor) -> int:
     return tensor._version
-
-
-def storage_id(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
 
 
 @contextmanager

@@ -3,21 +3,21 @@
 Most of it is in the op's schema. The tables hold what schemas leave out.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gradcost.engine.ops.forms import leaves
+from gradcost.engine.ops.private import schema_of
+from gradcost.engine.ops.traits import BATCH_NORMS, STATISTICS, traits_of
 from gradcost.engine.techniques.checkpoint.runtime import private
 
 Arguments = Sequence[Any]
 Keywords = dict[str, Any]
 
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"}
-# In training these update their statistics, arguments 3 and 4, and do not read them.
-_BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
-_STATISTICS = ("running_mean", "running_var")
 _UPDATE_STATISTICS = {
     "batch_norm_update_stats",
     "batch_norm_gather_stats",
@@ -54,7 +54,7 @@ class Op:
     )
 
     def __init__(self, func: Any) -> None:
-        schema = private.schema_of(func)
+        schema, traits = schema_of(func), traits_of(func)
         namespace, _, family = schema.name.partition("::")
         # An op of another library may send a message or keep a state of its own.
         known = namespace == "aten"
@@ -66,13 +66,13 @@ class Op:
         self.repeatable = known and family not in _NEVER_REPEATED
         # In place, but only the tensor's shape changes.
         self.reshapes = self.repeatable and torch.Tag.inplace_view in func.tags
-        self.is_random = torch.Tag.nondeterministic_seeded in func.tags
-        self.is_batch_norm = self.family in _BATCH_NORMS
+        self.is_random = traits.is_random
+        self.is_batch_norm = self.family in BATCH_NORMS
         self.is_blank = self.family in _BLANKS
         self._places = {argument.name: place for place, argument in enumerate(schema.arguments)}
-        self._written = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
+        self._written = [name for _, name in traits.written]
         if self.is_batch_norm or self.family in _UPDATE_STATISTICS:
-            self._written += _STATISTICS
+            self._written += STATISTICS
         self.writes = bool(self._written)
         simple = schema.overload_name == ""
         self.fill = _FILLS.get(self.family) if simple else None
@@ -89,7 +89,7 @@ class Op:
             return [tensor for tensor in args[3:5] if tensor is not None] if args[5] else []
         if self._written == ["self"] and isinstance(args[0], Tensor):
             return [args[0]]
-        return list(tensors_in([self.argument(name, args, kwargs) for name in self._written]))
+        return list(leaves([self.argument(name, args, kwargs) for name in self._written], Tensor))
 
     def can_repeat(self, args: Arguments, kwargs: Keywords) -> bool:
         if self.family in _STATEFUL_RNNS:
@@ -101,7 +101,7 @@ class Op:
         given: torch.Generator | None = self.argument("generator", args, kwargs)
         if given is not None:
             return given
-        device = kwargs.get("device") or next((t.device for t in tensors_in(args)), None)
+        device = kwargs.get("device") or next((t.device for t in leaves(args, Tensor)), None)
         if device is None or device.type != "cuda":
             return torch.default_generator
         index = torch.cuda.current_device() if device.index is None else device.index
@@ -110,28 +110,10 @@ class Op:
 
 # By the id of torch's op, whose own hash is written in Python. The op is held, so its id is too.
 _ops: dict[int, Op] = {}
-_funcs: list[object] = []
 
 
 def op_of(func: Any) -> Op:
     op = _ops.get(id(func))
     if op is None:
         op = _ops[id(func)] = Op(func)
-        _funcs.append(func)
     return op
-
-
-def tensors_in(nest: object) -> Iterator[Tensor]:
-    if isinstance(nest, Tensor):
-        yield nest
-    elif isinstance(nest, list | tuple):
-        for item in nest:
-            if isinstance(item, Tensor):
-                yield item
-            elif isinstance(item, list | tuple):
-                yield from tensors_in(item)
-
-
-def is_side_output(own_bytes: int, largest_bytes: int) -> bool:
-    """Such as a norm's mean. It is always kept: the whole op would run again for its sake."""
-    return own_bytes * 16 <= largest_bytes

@@ -69,13 +69,6 @@ def detached(tensor: Tensor) -> Tensor:
         return tensor.detach()
 
 
-def version_of(tensor: Tensor) -> int:
-    try:
-        return tensor._version
-    except RuntimeError:  # A tensor from inference mode has none, and cannot be written.
-        return -1
-
-
 def in_custom_function() -> bool:
     """`Function.apply` turns forward-mode gradients off while it runs `forward`."""
     return not _C._is_fwd_grad_enabled()
@@ -86,10 +79,6 @@ def below_autograd() -> Iterator[None]:
     """Ops run as they do inside a dispatch mode: with no graph, no casts and no function modes."""
     with _C._AutoDispatchBelowADInplaceOrView(), _C._DisableAutocast(), without_torch_function():
         yield
-
-
-def schema_of(func: Any) -> Any:
-    return func._schema
 
 
 def kernel_of(func: Any) -> Callable[..., Any]:

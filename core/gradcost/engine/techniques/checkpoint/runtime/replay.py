@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradcost.engine.ops.forms import leaves
+from gradcost.engine.ops.private import version_of
 from gradcost.engine.techniques.checkpoint.runtime import private
-from gradcost.engine.techniques.checkpoint.runtime.ops import tensors_in
 from gradcost.engine.techniques.checkpoint.runtime.values import Recipe, Value, View, copy_of
 from gradcost.engine.verify.generators import drawing_from
 from gradcost.errors import CheckpointError
@@ -56,7 +57,7 @@ class _Sweep:
             key = id(value)
             self._uses[key] -= 1
             return self._passing[key] if self._uses[key] else self._passing.pop(key)
-        if value.version is not None and private.version_of(tensor) != value.version:
+        if value.version is not None and version_of(tensor) != value.version:
             raise CheckpointError(
                 f"{user} must run again, but its input of shape {tuple(tensor.shape)} was changed "
                 "in place after the forward pass used it. Change it after backward(), or "
@@ -82,7 +83,7 @@ class _Sweep:
             if self._is_still_needed(reference()):
                 bases[place] = copy_of(bases[place].untyped_storage())
         result = _call(recipe, bases)
-        results = [result] if type(result) is Tensor else list(tensors_in(result))
+        results = [result] if type(result) is Tensor else list(leaves(result, Tensor))
         for place, reference in recipe.outputs:
             self._deliver(recipe, reference(), results[place])
         for place, reference in recipe.overwrites:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradcost.engine.measure.recorder import scope
 from gradcost.engine.measure.recorder.private import without_torch_function
+from gradcost.engine.ops.private import version_of
 from gradcost.engine.techniques.checkpoint.runtime import private
 from gradcost.engine.techniques.checkpoint.runtime.replay import Observer, recompute
 from gradcost.engine.techniques.checkpoint.runtime.storages import Slot, Storages
@@ -21,7 +22,7 @@ _NOTHING = torch.empty(0, device="cpu")
 
 
 def pack(storages: Storages, tensor: Tensor) -> Saved:
-    version = private.version_of(tensor)
+    version = version_of(tensor)
     storage = private.storage_of(tensor)
     if storage is None:
         return tensor.detach(), version, None, None
@@ -44,11 +45,11 @@ def pack(storages: Storages, tensor: Tensor) -> Saved:
 
 def unpack(saved: Saved, observer: Observer | None = None) -> Tensor:
     tensor, version, slot, view = saved
-    if private.version_of(tensor) != version:
+    if version_of(tensor) != version:
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by an inplace "
             f"operation: a tensor of shape {tuple(view.size if view else tensor.shape)} is at "
-            f"version {private.version_of(tensor)}; expected version {version} instead."
+            f"version {version_of(tensor)}; expected version {version} instead."
         )
     if slot is None or view is None:
         return tensor

@@ -17,18 +17,12 @@ from torch import Tensor, nn
 
 from gradcost.engine.measure import recorder
 from gradcost.engine.ops.eager_mode import EagerMode
+from gradcost.engine.ops.forms import leaves
 from gradcost.engine.techniques.checkpoint.runtime import private, recipes, saved
-from gradcost.engine.techniques.checkpoint.runtime.ops import (
-    Arguments,
-    Keywords,
-    Op,
-    is_side_output,
-    op_of,
-    tensors_in,
-)
+from gradcost.engine.techniques.checkpoint.runtime.ops import Arguments, Keywords, Op, op_of
 from gradcost.engine.techniques.checkpoint.runtime.places import Places
 from gradcost.engine.techniques.checkpoint.runtime.storages import Storages
-from gradcost.engine.techniques.checkpoint.runtime.values import Recipe, Value
+from gradcost.engine.techniques.checkpoint.runtime.values import Recipe, Value, is_side_output
 
 # How often an op's outputs are dropped, and by how many ops a repeat of it is put off.
 Choice = tuple[int, int]
@@ -153,7 +147,7 @@ class Tape(EagerMode):
             storages.drop(storage, value)
         if written and result is written[0]:
             return
-        results = [result] if type(result) is Tensor else list(tensors_in(result))
+        results = [result] if type(result) is Tensor else list(leaves(result, Tensor))
         made = [(at, t.untyped_storage()) for at, t in enumerate(results) if private.is_plain(t)]
         largest_bytes = max([storage.nbytes() for _, storage in made], default=0)
         for place, storage in made:
@@ -173,7 +167,7 @@ class Tape(EagerMode):
             self._cut_bytes += self._storages.checkpoint({held() for held in self._stretch})
             self._stretch, self._stretch_bytes = [], 0
         result = self._dropped(op, args, kwargs, (1, 0))
-        for tensor in filter(private.is_plain, tensors_in(result)):
+        for tensor in filter(private.is_plain, leaves(result, Tensor)):
             storage = tensor.untyped_storage()
             slot = self._storages.dropped.get(id(storage))
             if slot is not None and not slot.value.is_blank:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradcost.engine.ops.private import version_of
 from gradcost.engine.techniques.checkpoint.runtime import private
 
 
@@ -30,7 +31,7 @@ class Value:
 
     def hold(self, tensor: Tensor) -> None:
         self.tensor, self.recipe = private.alias_of(tensor), None
-        self.version = private.version_of(tensor)
+        self.version = version_of(tensor)
 
     def copy_aside(self) -> None:
         """Its storage is about to be written."""
@@ -88,6 +89,11 @@ class Recipe:
     generator: torch.Generator | None
     # Tells a running recording which module and line the op came from.
     span: Callable[[], AbstractContextManager[object]] | None
+
+
+def is_side_output(own_bytes: int, largest_bytes: int) -> bool:
+    """Such as a norm's mean. It is always kept: the whole op would run again for its sake."""
+    return own_bytes * 16 <= largest_bytes
 
 
 def copy_of(storage: torch.UntypedStorage) -> Tensor:

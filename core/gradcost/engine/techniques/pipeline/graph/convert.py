@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_map_only
 
 from gradcost.engine.measure.recorder import Visit
 from gradcost.engine.techniques.pipeline.graph.cut_points import Aliases, cut_points
@@ -195,18 +196,10 @@ def _with_assignments_in_place(
     order = sorted(range(len(ops)), key=place)
     moved = {old: new for new, old in enumerate(order)}
 
-    def renumbered(argument: Any) -> Any:
-        if isinstance(argument, Ref):
-            return Ref(moved.get(argument.value, argument.value))
-        return (
-            type(argument)(map(renumbered, argument))
-            if type(argument) in (tuple, list)
-            else argument
+    def renumbered(op: Op) -> Op:
+        args, kwargs = tree_map_only(
+            Ref, lambda ref: Ref(moved.get(ref.value, ref.value)), (op.args, op.kwargs)
         )
+        return replace(op, args=args, kwargs=kwargs)
 
-    return [
-        replace(
-            op, args=renumbered(op.args), kwargs={k: renumbered(v) for k, v in op.kwargs.items()}
-        )
-        for op in (ops[old] for old in order)
-    ], moved
+    return [renumbered(ops[old]) for old in order], moved

@@ -14,8 +14,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from gradcost.engine.ops.private import storage_id
+from gradcost.engine.ops.traits import STATISTICS, arguments_of, traits_of
 from gradcost.engine.techniques.pipeline.graph.program import Assign, Form, Op, last_uses, refs_in
-from gradcost.engine.techniques.pipeline.private import NormWithStatistics, storage_id
+from gradcost.engine.techniques.pipeline.private import NormWithStatistics
 
 # These may return their argument itself, or update it, though their schemas do not say so.
 _MAY_ALIAS = ("dropout", "type_as")
@@ -24,7 +26,6 @@ _ONE_OP_LAYERS = {
     for name, kind in vars(nn).items()
     if isinstance(kind, type) and issubclass(kind, nn.RNNBase | nn.RNNCellBase | NormWithStatistics)
 }
-_UNDECLARED_WRITES = ("running_mean", "running_var")
 
 
 class Aliases:
@@ -73,23 +74,20 @@ class Aliases:
 
 
 def written_by(op: Op) -> list[int]:
-    schema = getattr(op.target, "_schema", None)
-    given = op.arguments()
-    updates = given.get("training") or given.get("use_input_stats")
-    return [
-        value
-        for formal in (schema.arguments if schema else ())
-        if (formal.alias_info and formal.alias_info.is_write)
-        or (updates and formal.name in _UNDECLARED_WRITES)
-        for value in refs_in(given[formal.name])
-    ]
+    if not hasattr(op.target, "_schema"):
+        return []
+    given = arguments_of(op.target, op.args, op.kwargs)
+    names = [name for _, name in traits_of(op.target).written]
+    if given.get("training") or given.get("use_input_stats"):
+        names += STATISTICS
+    return refs_in([argument for name, argument in given.items() if name in names])
 
 
 def _aliased(op: Op, position: int, fakes: Mapping[int, Any]) -> list[int]:
     schema = getattr(op.target, "_schema", None)
     if schema is not None and any(result.alias_info for result in schema.returns):
-        given = op.arguments()
-        return [v for a in schema.arguments if a.alias_info for v in refs_in(given[a.name])][:1]
+        given = arguments_of(op.target, op.args, op.kwargs)
+        return refs_in([given[a.name] for a in schema.arguments if a.alias_info])[:1]
     if op.target is operator.getitem or any(word in str(op.target) for word in _MAY_ALIAS):
         return list(op.reads[:1])
     own = _storages(fakes.get(position))

@@ -4,7 +4,7 @@ Values are numbered. Op `i` makes value `i`, and what exists before the first op
 number. A cut at `i` falls just before op `i`.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from gradcost.engine.measure.recorder import Visit
+from gradcost.engine.ops.forms import leaves
 from gradcost.engine.techniques.pipeline.modes import Modes
 from gradcost.engine.techniques.pipeline.nests import Nest
 
@@ -68,13 +69,6 @@ class Op:
     def module(self) -> str | None:
         return next((visit.path for visit in self.visits[::-1] if visit.path is not None), None)
 
-    def arguments(self) -> dict[str, Any]:
-        """By their names in the op's schema, with defaults. Empty where there is no schema."""
-        schema = getattr(self.target, "_schema", None)
-        formal = schema.arguments if schema else ()
-        given = dict(zip((argument.name for argument in formal), self.args, strict=False))
-        return {a.name: given.get(a.name, self.kwargs.get(a.name, a.default_value)) for a in formal}
-
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Program:
@@ -108,12 +102,8 @@ class Program:
         return outputs[0] if self.output_nest is None else self.output_nest.filled(outputs)
 
 
-def refs_in(argument: Any) -> Iterator[int]:
-    if isinstance(argument, Ref):
-        yield argument.value
-    elif isinstance(argument, tuple | list):
-        for item in argument:
-            yield from refs_in(item)
+def refs_in(argument: Any) -> list[int]:
+    return [ref.value for ref in leaves(argument, Ref)]
 
 
 def resolved(argument: Any, values: Mapping[int, Any], device: torch.device) -> Any:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gradcost.engine.measure.recorder.private import buffers_of
-from gradcost.engine.techniques.pipeline.private import BatchNorm
+from gradcost.engine.ops.private import BatchNorm
 from gradcost.engine.techniques.pipeline.state import State, Tensors
 
 _BUFFERS = ("running_mean", "running_var", "num_batches_tracked")

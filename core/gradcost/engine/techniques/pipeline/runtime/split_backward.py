@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from gradcost.engine.measure.recorder.live_tensors import nodes_behind
+
 Node = Any
 
 
@@ -86,9 +88,5 @@ def _leading_to(anchor: Tensor, roots: list[Node]) -> dict[Node, bool]:
 
 
 def _leaves(nodes: Iterable[Node]) -> list[Node]:
-    stack, seen = list(nodes), {}
-    while stack:
-        if (node := stack.pop()) not in seen:
-            seen[node] = _children(node)
-            stack += seen[node]
-    return [node for node, children in seen.items() if not children and hasattr(node, "variable")]
+    behind = nodes_behind(list(nodes))
+    return [node for node in behind if hasattr(node, "variable") and not _children(node)]
