@@ -9,10 +9,10 @@ from torch import nn
 from gradcost.engine.out_of_memory import unless_out_of_memory
 from gradcost.engine.techniques.checkpoint.blocks import blocks_of, can_repeat, checkpointed
 from gradcost.engine.techniques.checkpoint.dry_run import DryRun
-from gradcost.engine.techniques.checkpoint.plan import CheckpointPlan, Follower, Instructions
+from gradcost.engine.techniques.checkpoint.plan import CheckpointPlan, Instructions
 from gradcost.engine.techniques.checkpoint.planner.policies import modules_named
 from gradcost.errors import CheckpointError
-from gradcost.profile import CheckpointSummary, ModulePlan
+from gradcost.profile import ModulePlan
 
 _FELL_BACK = "Whole blocks are checkpointed, with their buffers restored,"
 _NO_BLOCKS = (
@@ -78,20 +78,11 @@ class BlockPlanner:
         return self._measured(paths).summary.measured_peak_bytes
 
     def _measure(self, paths: tuple[str, ...], known_bytes: int | None = None) -> CheckpointPlan:
-        instructions, model = Instructions(blocks=list(paths)), self._dry_run.model
         unknown = dict.fromkeys(("kept_bytes", "dropped_bytes", "recomputed_ops"))
-        summary = CheckpointSummary(
+        return self._dry_run.measured_plan(
+            Instructions(blocks=list(paths)),
+            known_bytes,
             method="blocks",
-            policy=None,
-            step_budget_bytes=None,
-            plain_peak_bytes=None,
-            predicted_peak_bytes=None,
-            measured_peak_bytes=known_bytes
-            or self._dry_run.peak_bytes(Follower(instructions, model)),
-            forward_ops=None,
-            recomputed_ops=None,
-            extra_forwards=None,
             modules=[ModulePlan(module=path, **unknown) for path in paths],
             notes=[f"{_FELL_BACK} because {self._reason}."],
         )
-        return CheckpointPlan(instructions, summary, model)

@@ -6,17 +6,16 @@ from collections.abc import Sequence
 from gradcost.engine.out_of_memory import unless_out_of_memory
 from gradcost.engine.techniques.checkpoint.dry_run import DryRun
 from gradcost.engine.techniques.checkpoint.obstacles import FOREIGN, refuse_if_changed_by_a_tape
-from gradcost.engine.techniques.checkpoint.plan import CheckpointPlan, Follower, Instructions
+from gradcost.engine.techniques.checkpoint.plan import CheckpointPlan, Instructions
 from gradcost.engine.techniques.checkpoint.planner import policies
-from gradcost.engine.techniques.checkpoint.planner.graph import Graph
+from gradcost.engine.techniques.checkpoint.planner.graph import Graph, rank_nodes
 from gradcost.engine.techniques.checkpoint.planner.layout import Layout
-from gradcost.engine.techniques.checkpoint.planner.order import rank_nodes
 from gradcost.engine.techniques.checkpoint.planner.search import Search
 from gradcost.engine.techniques.checkpoint.planner.simulate import Outcome
-from gradcost.engine.techniques.checkpoint.runtime.places import OUTSIDE
+from gradcost.engine.techniques.checkpoint.runtime.tape import OUTSIDE
 from gradcost.engine.techniques.checkpoint.timeline import guess_backward, merged
 from gradcost.errors import SpecError
-from gradcost.profile import CheckpointSummary, ModulePlan
+from gradcost.profile import ModulePlan
 
 _MOST_TIGHTENINGS = 4
 _POLICIES = {"memory": policies.memory, "tarjan": policies.tarjan, "speed": policies.speed}
@@ -70,23 +69,18 @@ class OpPlanner:
         return self._measured(self._search.plain, measured_bytes)
 
     def _measured(self, outcome: Outcome, known_bytes: int | None = None) -> CheckpointPlan:
-        graph, model = self.graph, self._dry_run.model
-        instructions = instructions_for(graph, outcome)
-        summary = CheckpointSummary(
+        graph = self.graph
+        return self._dry_run.measured_plan(
+            instructions_for(graph, outcome),
+            known_bytes,
             method="ops",
-            policy=None,
-            step_budget_bytes=None,
-            plain_peak_bytes=None,
             predicted_peak_bytes=outcome.peak_bytes,
-            measured_peak_bytes=known_bytes
-            or self._dry_run.peak_bytes(Follower(instructions, model)),
             forward_ops=len(graph.nodes),
             recomputed_ops=len(outcome.runs) - len(graph.nodes),
             extra_forwards=outcome.recompute_seconds / (graph.forward_seconds or 1),
             modules=_by_module(graph, outcome),
             notes=[],
         )
-        return CheckpointPlan(instructions, summary, model)
 
 
 def _search_on(graph: Graph) -> Search:

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from gradcost.engine.measure.recorder.allocations import Allocations
 from gradcost.engine.measure.recorder.live_tensors import nodes_behind
 from gradcost.engine.models.workload import one_number
 from gradcost.engine.techniques.checkpoint.heap import Heap
+from gradcost.engine.techniques.checkpoint.plan import CheckpointPlan, Follower, Instructions
 from gradcost.engine.techniques.checkpoint.planner.graph import Graph
 from gradcost.engine.techniques.checkpoint.runtime import private
 from gradcost.engine.techniques.checkpoint.runtime.tape import Choices, Tape
@@ -18,6 +20,7 @@ from gradcost.engine.techniques.checkpoint.state import State
 from gradcost.engine.techniques.checkpoint.survey import Survey
 from gradcost.engine.techniques.checkpoint.timeline import Mark, add_events
 from gradcost.errors import SpecError
+from gradcost.profile import CheckpointSummary
 
 Loss = Callable[[], Tensor]
 Around = Callable[[], AbstractContextManager[object]]
@@ -78,6 +81,15 @@ class DryRun:
         if not self._has_run_backward:
             self._measure(around)
         return self._measure(around)
+
+    def measured_plan(
+        self, instructions: Instructions, known_bytes: int | None, **facts: Any
+    ) -> CheckpointPlan:
+        """`facts` are the fields of its summary that the planner knows. The others are None."""
+        peak_bytes = known_bytes or self.peak_bytes(Follower(instructions, self.model))
+        unknown = dict.fromkeys(CheckpointSummary.model_fields.keys() - {"kind"})
+        summary = CheckpointSummary(**unknown | facts | {"measured_peak_bytes": peak_bytes})
+        return CheckpointPlan(instructions, summary, self.model)
 
     def _measure(self, around: Around) -> int:
         self._rewind()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import NoReturn
 
 import torch
@@ -28,11 +29,10 @@ class UnsupportedError(Exception):
 
 def refuse_if_changed_by_a_tape(model: nn.Module, forward: Callable[[], Tensor]) -> None:
     """Under any dispatch mode, compiled code is skipped and a few ops take another path."""
-    plain = _results(model, forward, taped=False)
+    results = partial(_results, model, forward)
+    plain = results(taped=False)
     # Results that differ by themselves tell nothing.
-    if plain != _results(model, forward, taped=True) and plain == _results(
-        model, forward, taped=False
-    ):
+    if plain != results(taped=True) and plain == results(taped=False):
         raise UnsupportedError("the forward pass gives other bits when it is followed op by op")
 
 

@@ -15,8 +15,7 @@ from torch import nn
 from gradcost.engine.measure.recorder.devices import device_for
 from gradcost.engine.techniques.checkpoint.blocks import checkpointed
 from gradcost.engine.techniques.checkpoint.heap import Heap
-from gradcost.engine.techniques.checkpoint.runtime.places import OUTSIDE
-from gradcost.engine.techniques.checkpoint.runtime.tape import Choices, Tape
+from gradcost.engine.techniques.checkpoint.runtime.tape import OUTSIDE, Choices, Tape
 from gradcost.errors import CheckpointError
 from gradcost.profile import CheckpointSummary, Value
 from gradcost.report.strategies.checkpoint import plan_text

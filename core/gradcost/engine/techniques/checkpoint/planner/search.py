@@ -7,7 +7,7 @@ from gradcost.engine.techniques.checkpoint.planner.layout import Layout
 from gradcost.engine.techniques.checkpoint.planner.nested import Nested
 from gradcost.engine.techniques.checkpoint.planner.refine import refine
 from gradcost.engine.techniques.checkpoint.planner.segments import Segments
-from gradcost.engine.techniques.checkpoint.planner.simulate import Outcome, simulate_plain
+from gradcost.engine.techniques.checkpoint.planner.simulate import KEEP, Outcome, simulate
 
 # The last few bytes would cost time that grows with the square of the model's depth.
 MOST_EXTRA_FORWARDS = 10
@@ -17,7 +17,7 @@ _SEEDS = 6
 class Search:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self.plain = simulate_plain(layout)
+        self.plain = simulate(layout, [KEEP] * len(layout.graph.nodes))
         self._segments = Segments(layout)
         self._most_seconds = MOST_EXTRA_FORWARDS * layout.graph.forward_seconds
 

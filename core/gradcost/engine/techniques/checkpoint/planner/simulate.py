@@ -48,10 +48,6 @@ def simulate(layout: Layout, horizons: list[int]) -> Outcome:
     return _Simulation(layout, horizons).outcome()
 
 
-def simulate_plain(layout: Layout) -> Outcome:
-    return simulate(layout, [KEEP] * len(layout.graph.nodes))
-
-
 class _Simulation:
     def __init__(self, layout: Layout, horizons: list[int]) -> None:
         self._layout, self._graph, self._horizons = layout, layout.graph, horizons

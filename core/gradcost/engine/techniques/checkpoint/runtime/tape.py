@@ -7,22 +7,26 @@ which values to drop, so a stale plan costs memory and never correctness.
 This runs for every op of every step, so it is kept lean.
 """
 
+import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from gradcost.engine.measure import recorder
+from gradcost.engine.measure.recorder.hooks import around_modules
 from gradcost.engine.ops.eager_mode import EagerMode
 from gradcost.engine.ops.forms import leaves
 from gradcost.engine.techniques.checkpoint.runtime import private, recipes, saved
 from gradcost.engine.techniques.checkpoint.runtime.ops import Arguments, Keywords, Op, op_of
-from gradcost.engine.techniques.checkpoint.runtime.places import Places
 from gradcost.engine.techniques.checkpoint.runtime.storages import Storages
 from gradcost.engine.techniques.checkpoint.runtime.values import Recipe, Value, is_side_output
+
+# The model itself has the path "". No module can have this one.
+OUTSIDE = "."
 
 # How often an op's outputs are dropped, and by how many ops a repeat of it is put off.
 Choice = tuple[int, int]
@@ -35,10 +39,32 @@ class Choices(NamedTuple):
     stretch_bytes: int | None
 
 
+class _Places:
+    """Follows which of the model's modules is running. A plan names its ops by that."""
+
+    def __init__(self, paths: Mapping[nn.Module, str]) -> None:
+        self.path = OUTSIDE
+        self._paths = {id(module): path for module, path in paths.items()}
+        self._around: list[str] = []
+        self._thread = threading.get_ident()
+
+    def followed(self) -> AbstractContextManager[None]:
+        return around_modules(self._enter, self._leave)
+
+    def _enter(self, module: nn.Module, _: Any) -> None:
+        if threading.get_ident() == self._thread:
+            self._around.append(self.path)
+            self.path = self._paths.get(id(module), self.path)
+
+    def _leave(self, *_: Any) -> None:
+        if self._around and threading.get_ident() == self._thread:
+            self.path = self._around.pop()
+
+
 class Tape(EagerMode):
     def __init__(self, choices: Choices, paths: Mapping[nn.Module, str]) -> None:
         super().__init__()
-        self.places = Places(paths)
+        self.places = _Places(paths)
         self._modules = paths.keys()
         self._cursors = {key: iter(calls) for key, calls in choices.ops.items()}
         self._most_stretch_bytes = choices.stretch_bytes
