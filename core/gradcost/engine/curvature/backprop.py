@@ -1,7 +1,8 @@
 """Hessian backpropagation: one curvature block for each parameter."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,13 +10,12 @@ from torch import Tensor, nn
 from gradcost.engine.curvature.blocks.base import Block, Subject
 from gradcost.engine.curvature.blocks.cut import Cut
 from gradcost.engine.curvature.blocks.mapping import Blocks
-from gradcost.engine.curvature.blocks.operator import Zero
+from gradcost.engine.curvature.blocks.operator import Operator, Zero
 from gradcost.engine.curvature.blocks.span import Span
 from gradcost.engine.curvature.evaluation import Evaluation, evaluate
-from gradcost.engine.curvature.exact import exact_blocks
 from gradcost.engine.curvature.forward import plain_arithmetic
 from gradcost.engine.curvature.graph.network import Edge
-from gradcost.engine.curvature.graph.region import explained
+from gradcost.engine.curvature.graph.region import Region, explained
 from gradcost.engine.curvature.loss import OutputHessian
 from gradcost.engine.curvature.recursion.run import Recursion
 from gradcost.engine.measure.recorder import scope
@@ -139,6 +139,17 @@ def backpropagate(
             except RuntimeError as error:
                 raise explained(error) from None
     return Passes(evaluation.loss.detach(), gradients, blocks, recursion.spans if recursion else {})
+
+
+def exact_blocks(evaluation: Evaluation, mode: Mode) -> Iterator[Block]:
+    """As operators on the graph of the whole network."""
+    network, hessian = evaluation.network, evaluation.hessian
+    leaves = {name: Edge(node, 0) for node, name in network.leaves.items()}
+    arriving = evaluation.output_gradients()
+    region = Region(network, network.order, arriving, list(leaves.values()), mode)
+    for name, leaf in leaves.items():
+        times = partial(region.product, leaf, weigh=hessian.multiply if hessian else None)
+        yield Operator(Subject.of(name, network.parameters[name]), times, region.tensors)
 
 
 def _in_order(evaluation: Evaluation, found: dict[str, Block], curvature: Curvature) -> Blocks:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from gradcost.engine.curvature.blocks.solvers import Limits
 from gradcost.engine.curvature.forward import plain_arithmetic, widened
-from gradcost.engine.curvature.room import matrix_words, require_room
+from gradcost.engine.curvature.memory import matrix_words, require_memory
 from gradcost.engine.measure.recorder.storages import storages_of
 from gradcost.errors import CurvatureError
 
@@ -92,7 +92,7 @@ class Block(ABC):
         name, _, dtype, device = self.subject
         what = f"The block of {name} is {matrix_words(self.size, dtype)}."
         way_out = "Use multiply and solve, which need no matrix."
-        require_room(self.size**2 * dtype.itemsize, device, what, way_out)
+        require_memory(self.size**2 * dtype.itemsize, device, what, way_out)
         with plain_arithmetic(device):
             return self.matrix()
 

@@ -5,7 +5,6 @@ entries, A is kept as those inputs: a root R with A = Rᵀ R.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -21,73 +20,63 @@ _SMALL_FACTOR = 64
 _ROWS_AN_ITERATION = 8
 
 
-@dataclass(frozen=True, kw_only=True)
-class Factors:
-    outer: Tensor
-    # R if `is_root`, and otherwise A.
-    inner: Tensor
-    is_root: bool
-    # The weight is [in, out], as in `x @ weight`.
-    is_transposed: bool = False
-
-
 class Kronecker(Block):
     form = "kronecker"
 
-    def __init__(self, subject: Subject, factors: Factors) -> None:
+    def __init__(
+        self, subject: Subject, outer: Tensor, inner: Tensor, *, is_root: bool, is_transposed: bool
+    ) -> None:
+        """`inner` is R if `is_root`, or else A. A transposed weight is [in, out], as in `x @ w`."""
         super().__init__(subject)
-        self._factors = factors
+        self._outer, self._inner = outer, inner
+        self._is_root, self._is_transposed = is_root, is_transposed
 
     def times(self, v: Tensor) -> Tensor:
-        outer, inner, v = self._factors.outer, self._factors.inner, self._upright(v)
-        return self._upright(
-            outer @ (v @ inner.T) @ inner if self._factors.is_root else outer @ v @ inner
-        )
+        outer, inner, v = self._outer, self._inner, self._upright(v)
+        return self._upright(outer @ (v @ inner.T) @ inner if self._is_root else outer @ v @ inner)
 
     def inverse_times(self, g: Tensor, damping: float) -> Tensor | None:
         return self._by_eigenvectors(g, damping, only_positive=False)
 
     def descent(self, g: Tensor, damping: float, limits: Limits) -> Tensor:
-        factors = self._factors
-        if factors.is_root and len(factors.inner) == 1 and damping > 0:
-            (a,), g = factors.inner, self._upright(g)
+        if self._is_root and len(self._inner) == 1 and damping > 0:
+            (a,), g = self._inner, self._upright(g)
             length = float(a @ a)
-            change = rank_one_change(self.subject, factors.outer, g @ a, length, damping, limits)
+            change = rank_one_change(self.subject, self._outer, g @ a, length, damping, limits)
             return self._upright((g / damping).addr_(change, a))
         return quickest(
             lambda: self._by_eigenvectors(g, damping, only_positive=True),
             partial(conjugate_gradients, self.times, g, damping),
-            max(len(factors.outer), len(factors.inner)),
+            max(len(self._outer), len(self._inner)),
             limits,
         )
 
     def matrix(self) -> Tensor:
-        factors = self._factors
-        inner = factors.inner.T @ factors.inner if factors.is_root else factors.inner
-        first, second = (inner, factors.outer) if factors.is_transposed else (factors.outer, inner)
+        inner = self._inner.T @ self._inner if self._is_root else self._inner
+        first, second = (inner, self._outer) if self._is_transposed else (self._outer, inner)
         return torch.kron(first.contiguous(), second.contiguous())
 
     def rows(self, rows: slice) -> Block:
-        factors = self._factors
-        if factors.is_transposed:
+        if self._is_transposed:
             return rows_by_products(self, rows)
-        return Kronecker(self.subject.rows(rows), replace(factors, outer=factors.outer[rows, rows]))
+        subject, outer = self.subject.rows(rows), self._outer[rows, rows]
+        return Kronecker(subject, outer, self._inner, is_root=self._is_root, is_transposed=False)
 
     def tensors(self) -> Iterator[Tensor]:
-        yield from (self._factors.outer, self._factors.inner)
+        yield from (self._outer, self._inner)
 
     def _upright(self, matrix: Tensor) -> Tensor:
-        return matrix.T if self._factors.is_transposed else matrix
+        return matrix.T if self._is_transposed else matrix
 
     def _by_eigenvectors(self, g: Tensor, damping: float, only_positive: bool) -> Tensor | None:
-        factors, g = self._factors, self._upright(g)
-        outer_values, outer_vectors = eigen(factors.outer, self.subject.name)
-        if factors.is_root:
-            require_finite(factors.inner, self.subject.name)
-            _, roots, rows = torch.linalg.svd(factors.inner, full_matrices=False)
+        g = self._upright(g)
+        outer_values, outer_vectors = eigen(self._outer, self.subject.name)
+        if self._is_root:
+            require_finite(self._inner, self.subject.name)
+            _, roots, rows = torch.linalg.svd(self._inner, full_matrices=False)
             inner_values, inner_vectors = roots.square(), rows.T
         else:
-            inner_values, inner_vectors = eigen(factors.inner, self.subject.name)
+            inner_values, inner_vectors = eigen(self._inner, self.subject.name)
         values = torch.outer(outer_values, inner_values).add_(damping)
         # Across the rows of R, the block is zero.
         has_rest = len(inner_values) < g.shape[1]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gradcost.engine.curvature.room import matrix_words, require_room
+from gradcost.engine.curvature.memory import matrix_words, require_memory
 from gradcost.errors import CurvatureError
 
 
@@ -52,5 +52,5 @@ def cholesky_solve(
 
 def _require_copies(count: int, matrix: Tensor, owner: str) -> None:
     what = f"Solving the block of {owner} factors {matrix_words(len(matrix), matrix.dtype)}."
-    needed_bytes = count * matrix.numel() * matrix.element_size()
-    require_room(needed_bytes, matrix.device, what, "Cut it with sub_blocks, or use exact blocks.")
+    way_out = "Cut it with sub_blocks, or use exact blocks."
+    require_memory(count * matrix.nbytes, matrix.device, what, way_out)

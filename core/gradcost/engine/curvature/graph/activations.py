@@ -40,7 +40,9 @@ class Activation:
                 return torch.addcmul(z, z, z, value=-1)
             case "Tanh":
                 return torch.square(saved(self.output.node, "result")).neg_().add_(1)
-        return probes.pull_one(self.output, self.input, self._ones())
+        output, device = self.output, self.network.device
+        ones = torch.ones(shape_of(output), dtype=dtype_of(output), device=device)
+        return probes.pull_one(output, self.input, ones)
 
     def bends(self, gradient: Tensor) -> Tensor:
         """φ''(x) times the gradient at the output."""
@@ -61,10 +63,6 @@ class Activation:
 
     def _only_kind(self) -> str | None:
         return kind_of(self.nodes[0]) if len(self.nodes) == 1 else None
-
-    def _ones(self) -> Tensor:
-        output = self.output
-        return torch.ones(shape_of(output), dtype=dtype_of(output), device=self.network.device)
 
 
 def activation_at(network: Network, last: Node, within: Collection[Node]) -> Activation | None:

@@ -1,5 +1,6 @@
 """Every private name of torch that curvature rests on. Check these on a new torch release."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -66,7 +67,7 @@ def output_count(node: Node) -> int:
     return len(node._input_metadata)
 
 
-def partials(node: Node, gradients: list[Tensor | None]) -> list[Tensor | None]:
+def partials(node: Node, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
     """Run one node, and none behind it. There is a result for each of its `next_functions`."""
     if not isinstance(node, BackwardCFunction):
         results = node(*gradients)

@@ -4,18 +4,17 @@ Each question has an exact answer: an entry that does not depend on another has 
 exactly zero. The vectors are drawn apart from the user's random state.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from gradcost.engine.curvature.blocks.solvers import LinearMap
 from gradcost.engine.curvature.graph import kinds, private
 from gradcost.engine.curvature.graph.network import Edge, Network, pull
 from gradcost.engine.curvature.graph.private import Node, dtype_of, kind_of, shape_of
 from gradcost.errors import CurvatureError
-
-LinearMap = Callable[[Tensor], Tensor]
 
 
 def noise(edge: Edge, device: torch.device, seed: int = 0) -> Tensor:
@@ -77,7 +76,7 @@ def is_curved(network: Network, node: Node) -> bool:
     if kind in kinds.PRODUCTS:
         return any(len(edges) > 1 for edges in related.values())
     with torch.enable_grad():
-        firsts = private.partials(node, list(_cotangents(node, network.device)))
+        firsts = private.partials(node, _cotangents(node, network.device))
     for index, edges in related.items():
         first, edge = firsts[index], operands[index]
         if first is not None and edge is not None and first.requires_grad:
@@ -98,7 +97,7 @@ def _require_second_derivative(network: Network, node: Node, in_operands: bool) 
     cotangents = [vector.requires_grad_() for vector in _cotangents(node, network.device)]
     with torch.enable_grad():
         try:
-            firsts = [f for f in private.partials(node, list(cotangents)) if f is not None]
+            firsts = [f for f in private.partials(node, cotangents) if f is not None]
             size = sum(first.double().square().sum() for first in firsts)
             # Of a linear map that is differentiated rightly, <w, d|Jw|²/dw> is 2 |Jw|².
             slopes = torch.autograd.grad(size, cotangents, materialize_grads=True)  # type: ignore[arg-type]
@@ -122,6 +121,5 @@ def _keeps_results_of_its_own(node: Node) -> bool:
     )
 
 
-def _cotangents(node: Node, device: torch.device) -> Iterator[Tensor]:
-    for index in range(private.output_count(node)):
-        yield noise(Edge(node, index), device)
+def _cotangents(node: Node, device: torch.device) -> list[Tensor]:
+    return [noise(Edge(node, index), device) for index in range(private.output_count(node))]

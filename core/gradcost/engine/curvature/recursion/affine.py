@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradcost.engine.curvature.blocks.base import Block, Subject
 from gradcost.engine.curvature.blocks.dense import Dense
-from gradcost.engine.curvature.blocks.kronecker import Factors, Kronecker
+from gradcost.engine.curvature.blocks.kronecker import Kronecker
 from gradcost.engine.curvature.blocks.operator import Operator
 from gradcost.engine.curvature.blocks.span import Span
 from gradcost.engine.curvature.graph.network import Edge, Network
@@ -126,13 +126,8 @@ class Linear(_Affine):
             return Operator(subject, times, lambda: (matrix, inputs))
         root = inputs[:, 0]
         is_root = len(root) <= root.shape[1]
-        factors = Factors(
-            outer=matrix,
-            inner=root if is_root else root.T @ root,
-            is_root=is_root,
-            is_transposed=is_transposed,
-        )
-        return Kronecker(subject, factors)
+        inner = root if is_root else root.T @ root
+        return Kronecker(subject, matrix, inner, is_root=is_root, is_transposed=is_transposed)
 
     def _over_positions(self, matrix: Tensor, channels: int) -> Tensor:
         positions = self.outputs // channels

@@ -10,9 +10,9 @@ from gradcost.engine.curvature.blocks.span import Span
 from gradcost.engine.curvature.evaluation import Evaluation
 from gradcost.engine.curvature.graph.network import Edge
 from gradcost.engine.curvature.graph.private import Node
+from gradcost.engine.curvature.memory import matrix_words, require_memory
 from gradcost.engine.curvature.recursion.chain import layers_of
 from gradcost.engine.curvature.recursion.layer import Setting
-from gradcost.engine.curvature.room import matrix_words, require_room
 from gradcost.engine.measure.recorder import scope, span_for_module
 from gradcost.spec.techniques.curvature import Curvature
 
@@ -34,7 +34,7 @@ class Recursion:
         is_double = any(p.dtype == torch.float64 for p in network.parameters.values())
         self._dtype = torch.float64 if is_double else torch.float32
         self.needed_bytes = self._most_entries() * self._dtype.itemsize
-        self._require_room()
+        self._require_memory()
 
     def edges(self) -> list[Edge]:
         """Where it needs the gradient of the loss."""
@@ -80,7 +80,7 @@ class Recursion:
             kept += layer.kept_entries()
         return most
 
-    def _require_room(self) -> None:
+    def _require_memory(self) -> None:
         if self.needed_bytes:
             # The layer that puts out the largest matrix is the one to change.
             layer = max(reversed(self._layers), key=lambda layer: layer.outputs)
@@ -89,4 +89,4 @@ class Recursion:
                 f"recursion needs {matrix_words(layer.outputs, self._dtype)} there."
             )
             device = self._setting.network.device
-            require_room(self.needed_bytes, device, what, _WAY_OUT)
+            require_memory(self.needed_bytes, device, what, _WAY_OUT)

@@ -4,22 +4,28 @@ A profiler may be running around the call, and torch allows only one. So one sam
 a dispatch mode that follows its tensors, and what no dispatcher sees gets a generous allowance.
 """
 
-from typing import NamedTuple
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from gradcost.engine.curvature.forward import device_of, plain_arithmetic, same_forward
 from gradcost.engine.curvature.graph.network import Edge
 from gradcost.engine.curvature.graph.private import shape_of
 from gradcost.engine.curvature.recursion.layer import TILE
 from gradcost.engine.curvature.samples.factors import recursion_for_kfra
-from gradcost.engine.curvature.samples.following import Following
 from gradcost.engine.curvature.samples.gather import result_bytes
 from gradcost.engine.curvature.samples.independence import failures_explained
 from gradcost.engine.curvature.samples.piece import Piece
 from gradcost.engine.curvature.samples.slicing import picked, samples_in
 from gradcost.engine.curvature.samples.sums import Place
-from gradcost.engine.curvature.samples.table import HESSIANS, TABLE
+from gradcost.engine.curvature.samples.table import TABLE
 from gradcost.engine.curvature.samples.terms import inputs_of, is_weight
+from gradcost.engine.measure.recorder.devices import allocated_bytes
 from gradcost.engine.models.workload import Workload
+from gradcost.engine.ops.eager_mode import EagerMode
 from gradcost.errors import BudgetError
 from gradcost.spec.techniques.budget import budget_bytes
 from gradcost.spec.techniques.curvature import Quantities, Quantity
@@ -80,7 +86,7 @@ def least_size(whole: Slicing, request: Quantities) -> int:
 
 def needs_of(workload: Workload, names: list[Quantity]) -> Needs:
     samples = samples_in(workload)
-    with failures_explained(), same_forward(workload.model), Following() as seen:
+    with failures_explained(), same_forward(workload.model), _LiveBytes() as seen:
         piece = Piece(picked(workload, range(1)), 1, names, tile=1)
         with plain_arithmetic(piece.network.device):
             piece.sweep.run(piece.evaluation.output_gradients(), {}, Place(0))
@@ -100,7 +106,7 @@ def needs_of(workload: Workload, names: list[Quantity]) -> Needs:
     sample_bytes += 3 * width * _linear_outputs(piece) * bool(piece.perceptron)
     if any(TABLE[name].feed != "gradient" for name in names):
         sample_bytes += 6 * output_bytes
-    if piece.own and any(name in HESSIANS for name in names):
+    if piece.own:
         sample_bytes += seen.peak_bytes * (3 if piece.own.is_by_entries else 2)
         fixed_bytes += 2 * model_bytes
     # A kernel may lay a filter out anew, also one that is frozen.
@@ -136,3 +142,37 @@ def _largest_rows(piece: Piece) -> int:
                 entries = max(parameter.shape)
         largest = max(largest, entries)
     return largest
+
+
+class _LiveBytes(EagerMode):
+    """Counts the storages that ops make, for as long as they live."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.peak_bytes = self.largest_op_bytes = 0
+        self._live: dict[int, tuple[int, object]] = {}
+        self._live_bytes = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        read, made = _storages((args, kwargs)), _storages(result)
+        for key in made.keys() - read.keys() - self._live.keys():
+            size = allocated_bytes(made[key].nbytes(), made[key].device)
+            self._live[key] = size, weakref.ref(made[key], lambda _, key=key: self._free(key))  # type: ignore[misc]
+            self._live_bytes += size
+        touched = sum(self._live[key][0] for key in read | made if key in self._live)
+        self.largest_op_bytes = max(self.largest_op_bytes, touched)
+        self.peak_bytes = max(self.peak_bytes, self._live_bytes)
+        return result
+
+    def __exit__(self, *details: Any) -> None:
+        super().__exit__(*details)  # type: ignore[no-untyped-call]
+        self._live.clear()
+
+    def _free(self, key: int) -> None:
+        self._live_bytes -= self._live.pop(key, (0, None))[0]
+
+
+def _storages(nest: object) -> dict[int, torch.UntypedStorage]:
+    tensors = (t for t in tree_leaves(nest) if isinstance(t, Tensor) and t.layout is torch.strided)
+    return {id(storage): storage for storage in map(Tensor.untyped_storage, tensors)}

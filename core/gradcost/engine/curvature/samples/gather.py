@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
+from math import prod
 from typing import cast
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from gradcost.engine.curvature.blocks.base import Subject
 from gradcost.engine.curvature.graph.network import Edge, edge_of
 from gradcost.engine.curvature.graph.private import shape_of
-from gradcost.engine.curvature.room import require_room
+from gradcost.engine.curvature.memory import require_memory
 from gradcost.engine.curvature.samples import perceptron
 from gradcost.engine.curvature.samples.factors import Factors, factor_entries
 from gradcost.engine.curvature.samples.piece import Piece
@@ -31,7 +32,7 @@ def result_bytes(piece: Piece, names: Sequence[Quantity], samples: int) -> dict[
     sizes: dict[str, int] = {}
     for name in names:
         if kept := TABLE[name].kept:
-            entries = (kept.entries(s.shape.numel(), samples, columns) for s in subjects)
+            entries = (prod(kept.result_shape(s.shape, samples, columns)) for s in subjects)
             sizes[name] = sum(e * s.dtype.itemsize for e, s in zip(entries, subjects, strict=True))
     if factored := [name for name in names if name in KRONECKERS]:
         total = factor_entries(piece.network, piece.routes, len(factored))
@@ -45,7 +46,7 @@ class Gathering:
         sizes = result_bytes(first, self._names, samples)
         what = f"The largest result is {max(sizes, key=sizes.__getitem__)}."
         way_out = "Use a smaller batch, freeze some parameters, or ask for a summed quantity."
-        require_room(sum(sizes.values()), first.network.device, what, way_out)
+        require_memory(sum(sizes.values()), first.network.device, what, way_out)
         columns, tile = first.root.count(is_square=True) if first.root else 0, first.sweep.tile
         self._sums: dict[Quantity, dict[str, Sum]] = {
             name: {

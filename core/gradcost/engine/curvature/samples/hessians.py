@@ -8,8 +8,8 @@ product for each entry of each parameter.
 import torch
 from torch import Tensor
 
+from gradcost.engine.curvature.backprop import exact_blocks
 from gradcost.engine.curvature.evaluation import Evaluation
-from gradcost.engine.curvature.exact import exact_blocks
 from gradcost.engine.curvature.graph import probes
 from gradcost.engine.curvature.graph.activations import Activation, activations_in
 from gradcost.engine.curvature.graph.network import Edge
@@ -27,14 +27,11 @@ class OwnCurvature:
         network, layout = sweep.network, sweep.layout
         found = list(activations_in(network, network.order))
         self._activations = [a for a in found if isinstance(a, Activation) and not a.is_flat]
+        others = [node for node in found if not isinstance(node, Activation)]
         self.is_by_entries = (
             bool(network.complex_node())
             or any(layout.outer(a.input) is None for a in self._activations)
-            or any(
-                probes.is_curved(network, node)
-                for node in found
-                if not isinstance(node, Activation)
-            )
+            or any(probes.is_curved(network, node) for node in others)
         )
 
     def passes(self) -> int:

@@ -52,12 +52,8 @@ class Piece:
             if any(name in HESSIANS for name in names):
                 self.own = OwnCurvature(self.evaluation, self.sweep, self.perceptron)
         self._require_few_passes(names)
-        if (
-            "batch_diag_hessian" in names
-            and self.own
-            and self.own.is_by_entries
-            and self.samples > 1
-        ):
+        is_by_entries = self.own is not None and self.own.is_by_entries
+        if "batch_diag_hessian" in names and is_by_entries and samples > 1:
             raise OneByOneError("The model")
 
     def _layout(self, has_own_loss: bool) -> Layout:

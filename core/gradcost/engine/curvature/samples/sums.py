@@ -44,13 +44,14 @@ class Outer(NamedTuple):
 
 class Sum(ABC):
     def __init__(self, subject: Subject, samples: int, columns: int, tile: int) -> None:
-        self._subject, self._samples, self._columns, self._tile = subject, samples, columns, tile
+        self._subject, self._samples, self._tile = subject, samples, tile
+        self._shape = self.result_shape(subject.shape, samples, columns)
         self._held: Tensor | None = None
 
     @staticmethod
-    def entries(size: int, samples: int, columns: int) -> int:
-        """Of the result, for a parameter of this size."""
-        return size
+    def result_shape(shape: torch.Size, samples: int, columns: int) -> tuple[int, ...]:
+        """For a parameter of this shape."""
+        return shape
 
     @abstractmethod
     def add(self, rows: Tensor, at: Place) -> None: ...
@@ -65,14 +66,11 @@ class Sum(ABC):
         held, self._held = self._total(), None
         return held.contiguous()
 
-    def _shape(self) -> tuple[int, ...]:
-        return self._subject.shape
-
     def _total(self, like: Tensor | None = None) -> Tensor:
         """`like` gives it the strides in which the tiles come."""
         if self._held is None:
             self._held = (
-                self._subject.zeros(*self._shape()) if like is None else torch.zeros_like(like)
+                self._subject.zeros(*self._shape) if like is None else torch.zeros_like(like)
             )
         return self._held
 
@@ -88,8 +86,8 @@ class Total(Sum):
 
 class Stack(Sum):
     @staticmethod
-    def entries(size: int, samples: int, columns: int) -> int:
-        return samples * size
+    def result_shape(shape: torch.Size, samples: int, columns: int) -> tuple[int, ...]:
+        return samples, *shape
 
     def add(self, rows: Tensor, at: Place) -> None:
         self._into(at, len(rows)).copy_(rows)
@@ -97,15 +95,9 @@ class Stack(Sum):
     def add_outer(self, outer: Outer, at: Place) -> None:
         left, right = outer.sides()
         if self._held is None and len(left) == self._samples:
-            self._begin_unwritten()
+            _, _, dtype, device = self._subject
+            self._held = torch.empty(self._shape, dtype=dtype, device=device)
         torch.mul(left[:, :, None], right[:, None], out=self._into(at, len(left)))
-
-    def _begin_unwritten(self) -> None:
-        _, _, dtype, device = self._subject
-        self._held = torch.empty(self._shape(), dtype=dtype, device=device)
-
-    def _shape(self) -> tuple[int, ...]:
-        return self._samples, *self._subject.shape
 
     def _into(self, at: Place, count: int) -> Tensor:
         return self._total()[at.samples(count)]
@@ -124,11 +116,8 @@ class StackByColumn(Stack):
         return held
 
     @staticmethod
-    def entries(size: int, samples: int, columns: int) -> int:
-        return columns * samples * size
-
-    def _shape(self) -> tuple[int, ...]:
-        return self._columns, *super()._shape()
+    def result_shape(shape: torch.Size, samples: int, columns: int) -> tuple[int, ...]:
+        return columns, samples, *shape
 
     def _into(self, at: Place, count: int) -> Tensor:
         self._unwritten.discard(at.column)
@@ -137,8 +126,8 @@ class StackByColumn(Stack):
 
 class Norms(Sum):
     @staticmethod
-    def entries(size: int, samples: int, columns: int) -> int:
-        return samples
+    def result_shape(shape: torch.Size, samples: int, columns: int) -> tuple[int, ...]:
+        return (samples,)
 
     def add(self, rows: Tensor, at: Place) -> None:
         self._total()[at.samples(len(rows))] = (
@@ -148,9 +137,6 @@ class Norms(Sum):
     def add_outer(self, outer: Outer, at: Place) -> None:
         left, right = (torch.linalg.vector_norm(side, dim=1) for side in outer.sides())
         self._total()[at.samples(len(left))] = left.mul_(right).square_()
-
-    def _shape(self) -> tuple[int, ...]:
-        return (self._samples,)
 
 
 class Squares(Sum):
@@ -191,8 +177,8 @@ class Squares(Sum):
 
 class SquaresBySample(Squares):
     @staticmethod
-    def entries(size: int, samples: int, columns: int) -> int:
-        return samples * size
+    def result_shape(shape: torch.Size, samples: int, columns: int) -> tuple[int, ...]:
+        return samples, *shape
 
     def add(self, rows: Tensor, at: Place) -> None:
         other = rows if at.weights is None else _weighted(rows.clone(), at)
@@ -206,9 +192,6 @@ class SquaresBySample(Squares):
             self._held = (left[:, :, None] * right[:, None]).contiguous()
         else:
             self._total()[at.samples(len(left))].addcmul_(left[:, :, None], right[:, None])
-
-    def _shape(self) -> tuple[int, ...]:
-        return self._samples, *self._subject.shape
 
 
 def goes_by_rows(rows: Tensor) -> bool:

@@ -12,13 +12,13 @@ _ALWAYS_FITS_BYTES = 2**24
 _USABLE = 0.9
 
 
-def require_room(needed_bytes: int, device: torch.device, what: str, way_out: str) -> None:
+def require_memory(needed_bytes: int, device: torch.device, what: str, way_out: str) -> None:
     if needed_bytes <= _ALWAYS_FITS_BYTES:
         return
-    if needed_bytes > (room_bytes := _USABLE * free_bytes(device)):
+    if needed_bytes > (usable_bytes := _USABLE * free_bytes(device)):
         raise CurvatureError(
             f"{what} That takes {format_bytes(needed_bytes)} in all, but only "
-            f"{format_bytes(max(0, int(room_bytes)))} are free. {way_out}"
+            f"{format_bytes(max(0, int(usable_bytes)))} are free. {way_out}"
         )
 
 
