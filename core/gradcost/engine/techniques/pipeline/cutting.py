@@ -80,16 +80,20 @@ class Programs:
             forms = tuple(Form(tuple(tensor.shape), tensor.dtype) for tensor in tensors)
             signatures.append(signature := Signature(setting, repr(nest), forms))
             if signature not in self.variants:
-                self.variants[signature] = Variant(self._program(inputs, device), nest)
+                self.variants[signature] = Variant(self._program(inputs, nest, device), nest)
         for old in [*self.variants][1:-_REMEMBERED_EXPORTS]:
             if old not in signatures:
                 del self.variants[old]
         return signatures
 
-    def _program(self, inputs: object, device: torch.device) -> Program:
+    def _program(self, inputs: object, nest: Nest, device: torch.device) -> Program:
         model = self.state.model
         if self.variants and self.first.export_error:
-            self._check_structure(inputs)
+            if nest != next(iter(self.variants.values())).nest:
+                raise PipelineError(
+                    "The input's containers or plain values are not those that the model was split "
+                    "with. Split it again with this input."
+                )
             return self.first
         try:
             return exported(self.state, inputs, device)
@@ -101,14 +105,6 @@ class Programs:
                 "with torch's ops or a torch.library op, or make the model an nn.Sequential, "
                 "which is then cut between its children."
             ) from error.__cause__
-
-    def _check_structure(self, inputs: object) -> None:
-        first = next(iter(self.variants.values())).nest
-        if take_apart(inputs)[0] != first:
-            raise PipelineError(
-                "The input's containers or plain values are not those that the model was split "
-                "with. Split it again with this input."
-            )
 
 
 def as_called(model: nn.Module, inputs: object) -> object:
@@ -136,9 +132,8 @@ class Cutting:
                         "part holds. Split the model again with it."
                     )
             known = {variant.program for variant in self.programs.variants.values()}
-            self._parts = {p: own for p, own in self._parts.items() if p in known} | {
-                program: parts
-            }
+            self._parts = {p: own for p, own in self._parts.items() if p in known}
+            self._parts[program] = parts
         return self._parts[program]
 
     def held_by(self, stage: int, stages: int) -> list[str]:

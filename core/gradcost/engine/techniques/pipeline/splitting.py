@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import MutableMapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -56,19 +57,16 @@ def _chosen(programs: Programs, inputs: object, asked: Cuts, device: torch.devic
     if not isinstance(asked.balance, str):
         return cuts.cuts_by_name(program, state.model, asked.balance)
     cuts.check_room(program, asked.stages)
+    costs = partial(survey, program, state, inputs, device)
     if asked.balance == "size":
-        return cuts.cuts_by_size(
-            program, survey(program, state, inputs, device), [1] * asked.stages
-        )
+        return cuts.cuts_by_size(program, costs(), [1] * asked.stages)
     is_joined = distributed.is_available() and distributed.is_initialized()
     if not is_joined and os.environ.get("WORLD_SIZE", "1") != "1":
         raise SpecError(
             "balance: is time, which each process would measure differently. Call "
             "torch.distributed.init_process_group first, or balance by size or by names."
         )
-    chosen = [
-        cuts.cuts_by_time(program, survey(program, state, inputs, device), asked.stages, device)
-    ]
+    chosen = [cuts.cuts_by_time(program, costs(), asked.stages, device)]
     if is_joined:
         distributed.broadcast_object_list(chosen, src=0)
     return chosen[0]

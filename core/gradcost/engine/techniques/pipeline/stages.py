@@ -13,7 +13,7 @@ from gradcost.engine.techniques.pipeline.graph.children import call_arguments
 from gradcost.engine.techniques.pipeline.graph.part import Part
 from gradcost.engine.techniques.pipeline.graph.program import Program, Values, last_uses
 from gradcost.engine.techniques.pipeline.nests import take_apart
-from gradcost.engine.techniques.pipeline.shell import mirror
+from gradcost.engine.techniques.pipeline.shared_state import share_state
 from gradcost.errors import PipelineError
 
 
@@ -28,7 +28,7 @@ class Stage(nn.Module):
         super().__init__()
         self.cutting, self.index, self.example = cutting, index, example
         self.training = cutting.state.model.training
-        mirror(self, cutting.state, cutting.held[index])
+        share_state(self, cutting.state, cutting.held[index])
 
     def train(self, mode: bool = True) -> Self:
         self.cutting.state.model.train(mode)

@@ -8,11 +8,12 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from gradcost.engine.models.workload import mapped
@@ -73,12 +74,10 @@ def _kind(program: Program, position: int) -> Hashable:
 
 
 def _typical(cost: OpCost, samples: list[OpCost]) -> OpCost:
-    return OpCost(
+    return replace(
+        cost,
         forward_seconds=statistics.median_low(sample.forward_seconds for sample in samples),
         backward_seconds=statistics.median_low(sample.backward_seconds for sample in samples),
-        trained_bytes=cost.trained_bytes,
-        frozen_bytes=cost.frozen_bytes,
-        saved_bytes=cost.saved_bytes,
     )
 
 
@@ -122,7 +121,7 @@ class _Pass:
                 saved[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
             return tensor.detach()
 
-        with op.modes.entered(self._device), torch.autograd.graph.saved_tensors_hooks(note, _same):
+        with op.modes.entered(self._device), saved_tensors_hooks(note, lambda tensor: tensor):
             result, forward = self._timed(
                 lambda: run_op(op, own, tensors, self._state, self._device)
             )
@@ -167,10 +166,6 @@ class _Pass:
             after.record()
             after.synchronize()
         return result, before.elapsed_time(after) / 1000
-
-
-def _same(tensor: Tensor) -> Tensor:
-    return tensor
 
 
 def _as_leaf(tensor: Tensor) -> Tensor:

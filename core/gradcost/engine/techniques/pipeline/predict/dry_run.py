@@ -98,17 +98,12 @@ class DryRun:
             once(lambda _: nullcontext(), hands_on=True)
             for tensor in copies.values():
                 tensor.grad = None
-            cost.first_growth, cost.growth = growths(self._device.torch, [once, once])
+            cost.first_growth, cost.growth = growths(self._device.torch, once)
             cost.seconds = typical_seconds(self._device, once, len(self._cutting.held))
         return cost
 
     def _once(
-        self,
-        part: Part,
-        kind: Kind,
-        cost: PartCost,
-        during: During,
-        hands_on: bool = False,
+        self, part: Part, kind: Kind, cost: PartCost, during: During, hands_on: bool = False
     ) -> None:
         device, index = self._device.torch, self._signatures.index(kind.signature)
         inputs = take_apart(self._microbatches[index])[1]
@@ -173,7 +168,7 @@ def dry_run_optimizer(section: Optimizer, tensors: Tensors, device: Device) -> O
         with during("optimizer"):
             optimizer.step()
 
-    first, later = growths(device.torch, [once, once])
+    first, later = growths(device.torch, once)
     seconds = typical_seconds(device, once, shares=16)["optimizer"]
     return OptimizerCost(seconds, first["optimizer"].net_bytes, later["optimizer"].peak_bytes)
 

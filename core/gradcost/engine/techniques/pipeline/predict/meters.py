@@ -31,21 +31,20 @@ class Growth(NamedTuple):
     net_bytes: int
 
 
-def growths(
-    device: torch.device, runs: list[Callable[[During], None]]
-) -> list[dict[Stretch, Growth]]:
+def growths(device: torch.device, run: Callable[[During], None]) -> list[dict[Stretch, Growth]]:
+    """In a first run, and in a second."""
     allocations: Allocations[tuple[int, Stretch] | None] = Allocations(device)
 
     @contextmanager
-    def during(run: int, stretch: Stretch) -> Iterator[None]:
-        allocations.mark((run, stretch))
+    def during(number: int, stretch: Stretch) -> Iterator[None]:
+        allocations.mark((number, stretch))
         yield
         allocations.mark(None)
 
     with allocations.watched():
-        for number, run in enumerate(runs):
+        for number in (0, 1):
             run(partial(during, number))
-    changes: list[dict[Stretch, list[int]]] = [{} for _ in runs]
+    changes: list[dict[Stretch, list[int]]] = [{}, {}]
     current: list[int] = []
     for event in allocations.events:
         if isinstance(event, Change):

@@ -85,15 +85,12 @@ class Pass:
         changing = part.program.changing_state.intersection(tensors)
         with scope("forward", phase="forward"), ExitStack() as stack:
             if checkpoint:
+                # An exported part draws from torch's generators alone.
+                used = setup.generators if part.program.export_error else of_torch(setup.generators)
                 self._checkpoint = _Checkpoint(
                     dict(arrived),
                     {name: _copy(tensors[name]) for name in changing},
-                    # An exported part draws from torch's generators alone.
-                    RandomState(
-                        setup.generators
-                        if part.program.export_error
-                        else of_torch(setup.generators)
-                    ).rewind,
+                    RandomState(used).rewind,
                     self._versions(arrived),
                 )
                 # Not `no_grad`, under which a model may take other kernels, or other branches.
@@ -215,11 +212,8 @@ class Pass:
 
     def _versions(self, arrived: Messages) -> list[int]:
         tensors = [tensor for message in arrived.values() for tensor in message.tensors]
-        return [
-            version_of(t)
-            for t in (*tensors, *map(self._inputs.get, self._part.inputs))
-            if t is not None
-        ]
+        tensors += [self._inputs[value] for value in self._part.inputs]
+        return [version_of(tensor) for tensor in tensors]
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from gradcost.engine.techniques.pipeline import private
 from gradcost.engine.techniques.pipeline.state import State
 
 
-class _Window(MutableMapping[str, Any]):
+class _Subset(MutableMapping[str, Any]):
     def __init__(self, whole: dict[str, Any]) -> None:
         self.whole = whole
         self.shown: set[str] = set()
@@ -36,20 +36,21 @@ class _Window(MutableMapping[str, Any]):
         return len(self.shown)
 
 
-def mirror(root: nn.Module, state: State, names: Iterable[str]) -> None:
+def share_state(root: nn.Module, state: State, names: Iterable[str]) -> None:
     wanted = set(names)
     for name, slots in state.slots.items():
         for path, holder, key in slots if name in wanted else ():
             original = state.model.get_submodule(path)
             for kind in private.TABLES:
                 if holder is vars(original)[kind]:
-                    own = vars(_shell(root, path))
-                    own[kind] = own[kind] if isinstance(own[kind], _Window) else _Window(holder)
+                    own = vars(_submodule(root, path))
+                    own[kind] = own[kind] if isinstance(own[kind], _Subset) else _Subset(holder)
                     own[kind].shown.add(key)
                     own[private.UNSAVED_BUFFERS] = vars(original)[private.UNSAVED_BUFFERS]
 
 
-def _shell(root: nn.Module, path: str) -> nn.Module:
+def _submodule(root: nn.Module, path: str) -> nn.Module:
+    """Empty modules are added on the way to it."""
     module = root
     for name in filter(None, path.split(".")):
         child = private.children_of(module).get(name) or nn.Module()
