@@ -4,17 +4,18 @@ Each question has an exact answer: an entry that does not depend on another has 
 exactly zero. The vectors are drawn apart from the user's random state.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from gradcost.engine.curvature.blocks.solvers import LinearMap
 from gradcost.engine.curvature.graph import kinds, private
 from gradcost.engine.curvature.graph.network import Edge, Network, pull
 from gradcost.engine.curvature.graph.private import Node, dtype_of, kind_of, shape_of
 from gradcost.errors import CurvatureError
+
+LinearMap = Callable[[Tensor], Tensor]
 
 
 def noise(edge: Edge, device: torch.device, seed: int = 0) -> Tensor:
