@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from gradcost import Client, ServiceError
 from gradcost.client import connection
-from gradcost.service.store import counts
+from gradcost.service.store import listing
 from gradcost_api.middleware.rates import Buckets
 from tests.api.test_access import bearer
 from tests.support.queueing import claim
@@ -47,7 +47,7 @@ def test_racing_submissions_to_two_apis_fill_a_tokens_queue_exactly(database, se
         for sizes, status in (([*range(1, 8)], 429), ([*range(1, 9)], 413)):
             grid = {"spec": {"model": MLP}, "batch_sizes": sizes}
             assert one.post("/v1/sweeps", json=grid, headers=b).status_code == status
-        assert counts.by_status(database)["queued"] == 8
+        assert listing.count_by_status(database)["queued"] == 8
         claim(database)
         assert post(99).status_code == 202
 

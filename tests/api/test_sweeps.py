@@ -2,7 +2,7 @@ import pytest
 
 from gradcost import Client, ServiceError
 from gradcost.schema.job import Failure
-from gradcost.service.store import counts
+from gradcost.service.store import listing
 from tests.support.queueing import TRACE, changed, claim
 from tests.support.specs import MLP
 
@@ -46,7 +46,7 @@ def test_a_grid_with_one_bad_cell_queues_nothing(api, database):
         assert (reply.status_code, reason in reply.json()["error"]["message"]) == (422, True), (
             reply.text
         )
-    assert not any(counts.by_status(database).values())
+    assert not any(listing.count_by_status(database).values())
     steps = [{"kind": "hbp", "newton": True, "lr": lr} for lr in (0.1, 0.2)]
     alike = Client(api.url).sweep({"model": MLP, "device": "cuda"}, strategies=steps).state().items
     assert (len({row.name for row in alike}), "no worker with a cuda" in alike[0].progress) == (

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gradcost.report.spec_text import spec_yaml
-from gradcost.service.store import counts
+from gradcost.service.store import listing
 from gradcost.spec import parse_spec
 from gradcost.spec.reader import load_spec, read_spec
 from gradcost_api.dashboard import builder
@@ -50,7 +50,7 @@ def test_every_example_and_every_untouched_form_is_a_spec():
 def test_a_double_click_makes_one_job(api, database):
     for nonce in "aab":
         api.post("/new", data={"spec": EXAMPLES["gpt"].spec, "nonce": nonce})
-    assert counts.by_status(database)["queued"] == 2
+    assert listing.count_by_status(database)["queued"] == 2
 
 
 @on_sqlite

@@ -18,7 +18,7 @@ from gradcost.launch.variants import measure_or_estimate, run_variant
 from gradcost.schema.bundle import unpack
 from gradcost.schema.checkout import Checkout
 from gradcost.schema.job import Failure
-from gradcost.service.store import bundles, fits
+from gradcost.service.store import bundles, jobs
 from gradcost.service.store.queue import Lease
 from gradcost.settings import Settings
 from gradcost.spec import parse_spec
@@ -99,7 +99,7 @@ class Attempt:
         return f"failed: {failure.kind}"
 
     def _fit(self, server: ForkServer, launch: Launch) -> str:
-        asked, _ = fits.get(self._lease.database, self._lease.job_id)
+        asked, _ = jobs.get_fit(self._lease.database, self._lease.job_id)
         answer = solve(Question(spec=launch.spec, **asked), partial(run_variant, server, launch))
         self._save(partial(self._lease.answer, answer), unless=DiskFullError)
         return "succeeded"

@@ -13,7 +13,6 @@ from gradcost.report.html.frontier import frontier_chart, item_titles
 from gradcost.report.html.timeline import STACK, overlaid_chart
 from gradcost.schema.answers import Frontier
 from gradcost.schema.job import UNFINISHED, Job
-from gradcost.service.store import frontier as stored_frontier
 from gradcost.service.store import jobs, results, sweeps
 from gradcost_api.context import Context, Shared
 from gradcost_api.replies.pages import page, url
@@ -33,7 +32,7 @@ def compare_page(
 ) -> Response:
     if base and head:
         return _delta(request, context, *(jobs.get(context.database, id) for id in (base, head)))
-    found = stored_frontier.of_jobs(context.database, job or [])
+    found = sweeps.items_of(context.database, job or [])
     if len(found) < 2:
         raise RequestError("There is nothing to compare. Tick two or more jobs in the list.")
     if len(found) == 2 and not per and all(item.peak_bytes is not None for item in found):

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
 from gradcost.errors import GradcostError
-from gradcost.service.store import fits, jobs
+from gradcost.service.store import jobs
 from gradcost.spec.fit import parse_question
 from gradcost.spec.reader import load_spec
 from gradcost_api.context import Shared
@@ -31,7 +31,7 @@ def fit_page(
     posted = {"spec": EXAMPLES["gpt"].spec, "budget": "40MB"}
     if origin:
         job = jobs.get(context.database, origin)
-        asked = fits.get(context.database, origin)[0] if job.kind == "fit" else {}
+        asked = jobs.get_fit(context.database, origin)[0] if job.kind == "fit" else {}
         posted = {
             "spec": spec_to_edit(job),
             **{k: str(v) for k, v in asked.items() if v is not False},

@@ -10,7 +10,7 @@ from gradcost.report.html.candidates import candidates_chart
 from gradcost.report.html.page import profile_view
 from gradcost.schema.answers import Direction, Fit, JobSort
 from gradcost.schema.job import Status
-from gradcost.service.store import fits, jobs, listing, results
+from gradcost.service.store import jobs, listing, results
 from gradcost_api.context import Shared
 from gradcost_api.dashboard.builder import STRATEGIES
 from gradcost_api.dashboard.examples import EXAMPLES
@@ -65,7 +65,7 @@ def job_page(request: Request, context: Shared, id: str) -> Response:
         "log": results.log(context.database, id),
     }
     if job.kind == "fit":
-        view["question"], stored = fits.get(context.database, id)
+        view["question"], stored = jobs.get_fit(context.database, id)
         if stored is not None:
             fit = Fit.model_validate(stored)
             view |= {"answer": fit, "headline": fit_headline(fit), "chart": candidates_chart(fit)}

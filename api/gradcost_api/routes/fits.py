@@ -8,7 +8,7 @@ from starlette.concurrency import run_in_threadpool
 
 from gradcost.schema.answers import Fit
 from gradcost.schema.job import Job
-from gradcost.service.store import fits, jobs, submitting
+from gradcost.service.store import jobs, submitting
 from gradcost.spec.document import MAX_SPEC_BYTES
 from gradcost.spec.fit import Question, parse_question
 from gradcost.spec.reader import load
@@ -62,10 +62,10 @@ async def submit_fit(
 @router.get("/{id}")
 def get_fit(context: Shared, id: str) -> FitJob:
     """The job, what it asks, and its `answer` once it has succeeded."""
-    fits.get(context.database, id)
+    jobs.get_fit(context.database, id)
     (job,) = explained([jobs.get(context.database, id)], context.live_workers.current)
     # After the job, so that one which has succeeded has its answer.
-    question, answer = fits.get(context.database, id)
+    question, answer = jobs.get_fit(context.database, id)
     return FitJob.model_validate({**dict(job), "question": question, "answer": answer})
 
 

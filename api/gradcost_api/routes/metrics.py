@@ -2,8 +2,9 @@
 
 import time
 from collections import Counter as Tally
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
@@ -14,7 +15,7 @@ from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gradcost.errors import StoreError
-from gradcost.service.store import counts, workers
+from gradcost.service.store import listing, workers
 from gradcost_api.context import Context
 
 router = APIRouter(tags=["service"])
@@ -82,22 +83,22 @@ class _Gauges(Collector):
     def _from_database(self) -> Iterator[Gauge]:
         database = self._context.database
         alive, now = workers.states(database), datetime.now(UTC)
-        waited = (now - (counts.oldest_queued(database) or now)).total_seconds()
+        waited = (now - (listing.oldest_queued(database) or now)).total_seconds()
         owned = Tally(device.partition(":")[0] for worker in alive for device in worker.devices)
         busy = Tally(dict.fromkeys(owned, 0))
         busy.update(d.partition(":")[0] for w in alive for j in w.jobs for d in j.devices or ())
-        yield _by("status", "jobs", "Jobs that are stored.", counts.by_status(database).items())
+        yield _by("status", "jobs", "Jobs that are stored.", listing.count_by_status(database))
         yield _by(
-            "kind", "failed_jobs", "Those that failed.", counts.failures_by_kind(database).items()
+            "kind", "failed_jobs", "Those that failed.", listing.count_by_error_kind(database)
         )
         yield Gauge("gradcost_oldest_queued_seconds", "The longest wait so far.", waited)
         yield Gauge("gradcost_workers", "Workers that are alive.", len(alive))
-        yield _by("kind", "devices", "Devices of those workers.", owned.items())
-        yield _by("kind", "busy_devices", "Those that have a job.", busy.items())
+        yield _by("kind", "devices", "Devices of those workers.", owned)
+        yield _by("kind", "busy_devices", "Those that have a job.", busy)
 
 
-def _by(label: str, name: str, text: str, counts: Iterable[tuple[str, int]]) -> Gauge:
+def _by(label: str, name: str, text: str, counts: Mapping[Any, int]) -> Gauge:
     gauge = Gauge(f"gradcost_{name}", text, labels=[label])
-    for value, count in counts:
+    for value, count in counts.items():
         gauge.add_metric([value], count)
     return gauge

@@ -8,8 +8,7 @@ from gradcost.delta import Delta, compare
 from gradcost.delta.frontier import frontier_of
 from gradcost.profile import Value
 from gradcost.schema.answers import Frontier, FrontierItem, FunctionsInJob, History, Names, Point
-from gradcost.service.store import frontier as stored_frontier
-from gradcost.service.store import functions, history, listing, results
+from gradcost.service.store import functions, history, listing, results, sweeps
 from gradcost_api.context import Shared
 from gradcost_api.replies.listings import ALSO_CSV, Format, csv_reply, json_reply
 from gradcost_api.requests import filters
@@ -39,7 +38,7 @@ def get_frontier(
     format: Format = "json",
 ) -> Response:
     """These jobs by peak and time, and which of them no other beats in both."""
-    found = frontier_of(stored_frontier.of_jobs(context.database, job), per)
+    found = frontier_of(sweeps.items_of(context.database, job), per)
     if format == "csv":
         return csv_reply(request, FrontierItem.model_fields, found.items)
     return json_reply(found)

@@ -4,7 +4,7 @@ from fastapi import APIRouter
 
 from gradcost.profile import Value
 from gradcost.schema.job import Status, WorkerState
-from gradcost.service.store import counts, workers
+from gradcost.service.store import listing, workers
 from gradcost_api.context import Shared
 
 router = APIRouter(tags=["service"])
@@ -18,4 +18,6 @@ class Workers(Value):
 @router.get("/v1/workers")
 def list_workers(context: Shared) -> Workers:
     """The workers that are alive, each with its running jobs, and the count of jobs by status."""
-    return Workers(items=workers.states(context.database), jobs=counts.by_status(context.database))
+    return Workers(
+        items=workers.states(context.database), jobs=listing.count_by_status(context.database)
+    )

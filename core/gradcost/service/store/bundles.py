@@ -15,8 +15,8 @@ from gradcost.service.store.tables import bundles
 def save(database: Database, digest: str, content: bytes) -> None:
     row = {"digest": digest, "bytes": len(content), "created_at": datetime.now(UTC), "zip": content}
     # Two jobs may well upload the same base at once.
-    with suppress(IntegrityError), database.transaction() as connection:
-        connection.execute(bundles.insert().values(row))
+    with suppress(IntegrityError):
+        database.write(bundles.insert().values(row))
 
 
 def size(database: Database, digest: str) -> int:
@@ -28,8 +28,7 @@ def content(database: Database, digest: str) -> bytes:
 
 
 def _column(database: Database, digest: str, name: str) -> Any:
-    with database.transaction() as connection:
-        found = connection.scalar(sa.select(bundles.c[name]).where(bundles.c.digest == digest))
+    found = database.scalar(sa.select(bundles.c[name]).where(bundles.c.digest == digest))
     if found is None:
         raise NotFoundError(f"There is no source bundle {digest}. PUT it at /v1/bundles/{digest}.")
     return found

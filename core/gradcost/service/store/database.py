@@ -1,6 +1,6 @@
 """A connection pool, with the differences between SQLite and Postgres settled in one place."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -40,6 +40,27 @@ class Database:
         """For statements that each stand alone. A process that freezes after one holds no lock."""
         with self._translated(), self._statements.connect() as connection:
             yield connection
+
+    def rows(self, query: sa.Executable) -> Sequence[sa.Row[*tuple[Any, ...]]]:
+        with self.statement() as connection:
+            return connection.execute(query).all()
+
+    def dicts(self, query: sa.Executable) -> list[dict[str, Any]]:
+        with self.statement() as connection:
+            result = connection.execute(query)
+            names = list(result.keys())
+            return [dict(zip(names, row, strict=True)) for row in result]
+
+    def scalars(self, query: sa.Executable) -> list[Any]:
+        return [row[0] for row in self.rows(query)]
+
+    def scalar(self, query: sa.Executable) -> Any:
+        return next(iter(self.scalars(query)), None)
+
+    def write(self, change: sa.Executable) -> int:
+        """Returns how many rows it changed."""
+        with self.statement() as connection:
+            return connection.execute(change).rowcount
 
     def lock(self, connection: sa.Connection, name: str) -> None:
         """Until the transaction ends. On SQLite, one that writes is alone anyway."""

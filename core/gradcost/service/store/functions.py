@@ -60,17 +60,11 @@ def rows(
     database: Database, job_id: str, wanted: Selection, arranged: Arrangement
 ) -> list[dict[str, Any]]:
     query, figure, first = _shaped(arranged)
-    query = query.where(functions.c.job_id == job_id, *wanted.conditions())
+    query = query.where(functions.c.job_id == jobs.as_id(job_id), *wanted.conditions())
     if figure is not None:
         query = query.order_by(figure.desc() if arranged.order == "desc" else figure)
     query = query.order_by(first).limit(arranged.limit).offset(arranged.offset)
-    found = []
-    if jobs.could_be_id(job_id):
-        with database.statement() as connection:
-            result = connection.execute(query)
-            names = list(result.keys())
-            found = [dict(zip(names, row, strict=True)) for row in result]
-    if not found:
+    if not (found := database.dicts(query)):
         jobs.require_profile(database, job_id)
     return found
 
@@ -105,8 +99,7 @@ def sums_by_job(
         .where(functions.c.job_id.in_(job_ids), *wanted.conditions())
         .group_by(functions.c.job_id)
     )
-    with database.statement() as connection:
-        return {row["job_id"]: dict(row) for row in connection.execute(query).mappings()}
+    return {row["job_id"]: row for row in database.dicts(query)}
 
 
 def _shaped(

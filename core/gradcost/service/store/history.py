@@ -106,10 +106,7 @@ def page(
     if cursor:
         number, at = place_of(cursor, datetime, needs_value=True)
         query = query.where(beyond([history.c.at, history.c.number], [at, number], True))
-    with database.statement() as connection:
-        result = connection.execute(query.limit(limit + 1))
-        names = list(result.keys())
-        rows = [dict(zip(names, row, strict=True)) for row in result]
+    rows = database.dicts(query.limit(limit + 1))
     environments = {}
     for row in rows[:limit]:
         row["environment"], environment = environment_of(row["environment"])
@@ -127,16 +124,14 @@ def names(database: Database, limit: int = 500) -> list[Series]:
     last_at = sa.func.max(history.c.at).label("last_at")
     query = sa.select(history.c.name, sa.func.count().label("jobs"), last_at)
     query = query.group_by(history.c.name).order_by(last_at.desc()).limit(limit)
-    with database.statement() as connection:
-        return [Series.model_validate(row) for row in connection.execute(query).mappings()]
+    return [Series(**row) for row in database.dicts(query)]
 
 
 def branches(database: Database, name: str, limit: int = 200) -> list[str]:
     """The most recent first."""
     query = sa.select(history.c.branch).where(history.c.name == name, history.c.branch != "")
     query = query.group_by(history.c.branch).order_by(sa.func.max(history.c.at).desc())
-    with database.statement() as connection:
-        return list(connection.scalars(query.limit(limit)))
+    return database.scalars(query.limit(limit))
 
 
 @lru_cache(256)

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from gradcost.errors import ConflictError, NotFoundError
 from gradcost.schema.job import UNFINISHED, Failure, Job, Status
 from gradcost.service.store.database import Database
-from gradcost.service.store.tables import jobs
+from gradcost.service.store.tables import fits, jobs
 from gradcost.spec.names import brief
 
 _PLAIN = [name for name in Job.model_fields if name in jobs.c]
@@ -18,17 +18,23 @@ SELECT_JOBS = sa.select(*(jobs.c[name] for name in (*_PLAIN, *_ERROR, "number"))
 
 
 def get(database: Database, job_id: str) -> Job:
-    with database.statement() as connection:
-        query = SELECT_JOBS.where(jobs.c.id == job_id)
-        row = connection.execute(query).first() if could_be_id(job_id) else None
-    if row is None:
+    if not (found := database.rows(SELECT_JOBS.where(jobs.c.id == as_id(job_id)))):
         raise no_such(job_id)
-    return job_of(row)
+    return job_of(found[0])
 
 
-def could_be_id(text: str) -> bool:
+def get_fit(database: Database, job_id: str) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """The question without its spec, which is the job's, and the answer once there is one."""
+    if not (found := database.rows(sa.select(fits).where(fits.c.job_id == as_id(job_id)))):
+        raise NotFoundError(
+            f"There is no fit {brief(job_id)}. GET /v1/jobs?strategy=fit lists them."
+        )
+    return found[0].question, found[0].answer
+
+
+def as_id(text: str) -> str:
     """What is no id may hold a NUL, which Postgres refuses even to compare."""
-    return text.isalnum()
+    return text if text.isalnum() else ""
 
 
 def no_such(job_id: str) -> NotFoundError:
@@ -48,14 +54,16 @@ def require_profile(database: Database, job_id: str) -> None:
 
 def cancel(database: Database, job_id: str) -> Job:
     """A worker that runs the job finds out at its next heartbeat."""
-    get(database, job_id)
-    with database.transaction() as connection:
-        update = jobs.update().where(jobs.c.id == job_id, jobs.c.status.in_(UNFINISHED))
-        connection.execute(update.values(ending("cancelled")))
+    cancel_where(database, jobs.c.id == as_id(job_id))
     job = get(database, job_id)
     if job.status != "cancelled":
         raise ConflictError(f"Job {job_id} has already {job.status}, so it cannot be cancelled.")
     return job
+
+
+def cancel_where(database: Database, condition: sa.ColumnElement[bool]) -> None:
+    unfinished = jobs.update().where(condition, jobs.c.status.in_(UNFINISHED))
+    database.write(unfinished.values(ending("cancelled")))
 
 
 def ending(status: Status, failure: Failure | None = None) -> dict[str, Any]:

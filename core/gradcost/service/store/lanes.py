@@ -42,11 +42,7 @@ def lane_of(spec: dict[str, Any], owner: str | None, fit_devices: int | None = N
 
 
 def heads(database: Database) -> list[Head]:
-    with database.statement() as connection:
-        return [
-            Head(row.number, row.lost_leases, *_read(row.lane))
-            for row in connection.execute(_HEADS)
-        ]
+    return [Head(row.number, row.lost_leases, *_read(row.lane)) for row in database.rows(_HEADS)]
 
 
 def demand_in(lane: str) -> Demand:

@@ -1,9 +1,9 @@
-"""Filter, sort and page the jobs."""
+"""Filter, sort, page and count the jobs."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, get_args
 
 import sqlalchemy as sa
 
@@ -56,10 +56,9 @@ def page(
     """The jobs, and the next page's cursor. Those without the figure to sort by come last."""
     rows: list[sa.Row[Any]] = []
     matching = SELECT_JOBS.where(*wanted.conditions())
-    with database.statement() as connection:
-        for query in _stretches(matching, sort, order == "desc", cursor):
-            if len(rows) <= limit:
-                rows += connection.execute(query.limit(limit + 1 - len(rows)))
+    for query in _stretches(matching, sort, order == "desc", cursor):
+        if len(rows) <= limit:
+            rows += database.rows(query.limit(limit + 1 - len(rows)))
     found = [job_of(row) for row in rows[:limit]]
     if len(rows) <= limit:
         return found, None
@@ -67,9 +66,23 @@ def page(
 
 
 def models(database: Database, limit: int = 500) -> list[str]:
-    with database.statement() as connection:
-        query = sa.select(jobs.c.model).distinct().order_by(jobs.c.model).limit(limit)
-        return list(connection.scalars(query))
+    return database.scalars(sa.select(jobs.c.model).distinct().order_by(jobs.c.model).limit(limit))
+
+
+def count_by_status(database: Database) -> dict[Status, int]:
+    query = sa.select(jobs.c.status, sa.func.count()).group_by(jobs.c.status)
+    return dict.fromkeys(get_args(Status), 0) | dict(database.rows(query))
+
+
+def count_by_error_kind(database: Database) -> dict[str, int]:
+    query = sa.select(jobs.c.error_kind, sa.func.count()).where(jobs.c.status == "failed")
+    return dict(database.rows(query.group_by(jobs.c.error_kind)))
+
+
+def oldest_queued(database: Database) -> datetime | None:
+    query = sa.select(sa.func.min(jobs.c.created_at)).where(jobs.c.status == "queued")
+    oldest: datetime | None = database.scalar(query)
+    return oldest
 
 
 def _stretches(

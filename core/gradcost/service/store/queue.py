@@ -104,11 +104,10 @@ def claim(
         .values(lease_ends=database.now() + seconds, started_at=datetime.now(UTC))
         .returning(jobs.c.id, jobs.c.attempt, jobs.c.spec, jobs.c.kind)
     )
-    with database.statement() as connection:
-        rows = connection.execute(update).all()
-    return next(
-        (Lease(database, row.id, row.attempt, seconds, row.spec, row.kind) for row in rows), None
-    )
+    if not (claimed := database.rows(update)):
+        return None
+    job_id, attempt, spec, kind = claimed[0]
+    return Lease(database, job_id, attempt, seconds, spec, kind)
 
 
 def reap(database: Database) -> int:
@@ -122,11 +121,8 @@ def reap(database: Database) -> int:
     lapsed = jobs.update().where(jobs.c.number.in_(numbers)).returning(jobs.c.id, jobs.c.attempt)
     lapsed = lapsed.values(lost_leases=jobs.c.lost_leases + 1)
     has_tries = jobs.c.lost_leases + 1 < MAX_LOST_LEASES
-    with database.statement() as connection:
-        failed = connection.execute(
-            lapsed.where(~has_tries).values(ending("failed", _GIVEN_UP))
-        ).all()
-        requeued = connection.execute(lapsed.where(has_tries).values(_REQUEUED)).all()
+    failed = database.rows(lapsed.where(~has_tries).values(ending("failed", _GIVEN_UP)))
+    requeued = database.rows(lapsed.where(has_tries).values(_REQUEUED))
     for rows, fate in ((failed, "failed: worker_lost"), (requeued, "requeued: its lease lapsed")):
         for row in rows:
             logger.warning(fate, extra=fields(job=row.id, attempt=row.attempt))

@@ -56,13 +56,11 @@ def gzipped_trace(database: Database, job_id: str) -> bytes:
 
 def log(database: Database, job_id: str) -> str:
     jobs.get(database, job_id)
-    with database.statement() as connection:
-        return connection.scalar(sa.select(logs.c.text).where(logs.c.job_id == job_id)) or ""
+    return database.scalar(sa.select(logs.c.text).where(logs.c.job_id == job_id)) or ""
 
 
 def _stored(database: Database, column: sa.Column[Any], job_id: str) -> Any:
-    with database.statement() as connection:
-        found = connection.scalar(sa.select(column).where(column.table.c.job_id == job_id))
+    found = database.scalar(sa.select(column).where(column.table.c.job_id == job_id))
     if found is None:  # It was deleted a moment ago.
         raise jobs.no_such(job_id)
     return found

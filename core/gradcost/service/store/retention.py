@@ -38,8 +38,7 @@ def expired(
     query = sa.select(finished.c.id).where(finished.c.rank > keep)
     if older_than is not None:
         query = query.where(finished.c.finished_at < datetime.now(UTC) - older_than)
-    with database.statement() as connection:
-        return list(connection.scalars(query.order_by(finished.c.rank.desc())))
+    return database.scalars(query.order_by(finished.c.rank.desc()))
 
 
 def delete_all(database: Database, job_ids: Sequence[str]) -> int:
@@ -57,5 +56,4 @@ def delete_all(database: Database, job_ids: Sequence[str]) -> int:
 def delete_unused_bundles(database: Database) -> int:
     is_unused = bundles.c.digest.not_in(sa.select(jobs.c.bundle).where(jobs.c.bundle.is_not(None)))
     is_old = bundles.c.created_at < datetime.now(UTC) - _BUNDLE_GRACE
-    with database.statement() as connection:
-        return connection.execute(bundles.delete().where(is_old, is_unused)).rowcount
+    return database.write(bundles.delete().where(is_old, is_unused))

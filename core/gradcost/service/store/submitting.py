@@ -13,9 +13,8 @@ from sqlalchemy.exc import IntegrityError
 
 from gradcost.errors import ConflictError, GradcostError, QueueFullError, SpecTooLargeError
 from gradcost.schema.job import Job
-from gradcost.service.store import fits as stored_fits
 from gradcost.service.store.database import Database
-from gradcost.service.store.jobs import SELECT_JOBS, job_of
+from gradcost.service.store.jobs import SELECT_JOBS, get_fit, job_of
 from gradcost.service.store.lanes import lane_of
 from gradcost.service.store.tables import fits, jobs, labels, sweeps
 from gradcost.spec import Spec
@@ -89,7 +88,7 @@ def _submit_row(
     if (earlier := _insert(database, sender, [row], more, query)) is None:
         return Job.model_validate(_UNSTARTED | row)
     job = job_of(earlier)
-    asked = stored_fits.get(database, job.id)[0] if job.kind == "fit" else None
+    asked = get_fit(database, job.id)[0] if job.kind == "fit" else None
     if (job.spec, asked) != (row["spec"], question):
         raise ConflictError(
             f"This Idempotency-Key made job {job.id}, from another spec. Use a new key."
@@ -140,10 +139,9 @@ def _insert(
         except IntegrityError:
             if sender.idempotency_key is None:
                 raise
-        with database.statement() as connection:
-            # Unless it was deleted a moment ago.
-            if (found := connection.execute(earlier).first()) is not None:
-                return found
+        # Unless it was deleted a moment ago.
+        if found := database.rows(earlier):
+            return found[0]
 
 
 def _add(

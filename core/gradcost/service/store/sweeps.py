@@ -1,32 +1,73 @@
-"""Look up and cancel a group of jobs."""
+"""Several jobs' peaks and times side by side: those of a sweep, or any that are named."""
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import sqlalchemy as sa
 
 from gradcost.delta.frontier import frontier_of
 from gradcost.errors import NotFoundError
-from gradcost.schema.answers import Sweep
-from gradcost.schema.job import UNFINISHED
-from gradcost.service.store import frontier as stored_frontier
+from gradcost.schema.answers import FrontierItem, Sweep
+from gradcost.schema.job import UNFINISHED, Worker
+from gradcost.service.store import workers
 from gradcost.service.store.database import Database
-from gradcost.service.store.jobs import could_be_id, ending
-from gradcost.service.store.tables import jobs, sweeps
+from gradcost.service.store.history import environment_of
+from gradcost.service.store.jobs import as_id, cancel_where, no_such
+from gradcost.service.store.lanes import demand_in
+from gradcost.service.store.tables import history, jobs, sweeps
 from gradcost.spec.names import brief
+from gradcost.spec.techniques import strategy_title
 
 
 def get(database: Database, sweep_id: str, per: Literal["step", "sample"] | None = None) -> Sweep:
-    with database.statement() as connection:
-        query = sa.select(sweeps).where(sweeps.c.id == sweep_id)
-        row = connection.execute(query).mappings().first() if could_be_id(sweep_id) else None
-    if row is None:
+    if not (found := database.dicts(sa.select(sweeps).where(sweeps.c.id == as_id(sweep_id)))):
         raise NotFoundError(f"There is no sweep {brief(sweep_id)}. A job has its own as sweep_id.")
-    found = stored_frontier.where(database, jobs.c.sweep_id == sweep_id)
-    finished = all(item.status not in UNFINISHED for item in found)
-    return Sweep(**row, **dict(frontier_of(found, per)), finished=finished)
+    items = _items(database, jobs.c.sweep_id == sweep_id)
+    finished = all(item.status not in UNFINISHED for item in items)
+    return Sweep(**found[0], **dict(frontier_of(items, per)), finished=finished)
 
 
 def cancel(database: Database, sweep_id: str) -> None:
-    update = jobs.update().where(jobs.c.sweep_id == sweep_id, jobs.c.status.in_(UNFINISHED))
-    with database.transaction() as connection:
-        connection.execute(update.values(ending("cancelled")))
+    cancel_where(database, jobs.c.sweep_id == sweep_id)
+
+
+def items_of(database: Database, job_ids: Sequence[str]) -> list[FrontierItem]:
+    """In the order given, each once."""
+    found = _items(database, jobs.c.id.in_([as_id(job_id) for job_id in job_ids]))
+    by_id = {item.job_id: item for item in found}
+    for job_id in job_ids:
+        if job_id not in by_id:
+            raise no_such(job_id)
+    return [by_id[job_id] for job_id in dict.fromkeys(job_ids)]
+
+
+def _items(database: Database, condition: sa.ColumnElement[bool]) -> list[FrontierItem]:
+    joined = jobs.outerjoin(history, history.c.number == jobs.c.number)
+    query = sa.select(jobs, history.c.environment).select_from(joined)
+    rows = database.rows(query.where(condition).order_by(jobs.c.number))
+    alive = workers.alive(database) if any(row.status == "queued" for row in rows) else []
+    return [_item(row, alive) for row in rows]
+
+
+def _item(row: sa.Row[Any], alive: list[Worker]) -> FrontierItem:
+    samples, seconds = row.spec["batch_size"], row.step_seconds
+    return FrontierItem(
+        job_id=row.id,
+        name=row.name,
+        status=row.status,
+        error_kind=row.error_kind,
+        progress=demand_in(row.lane).why_it_waits(alive)
+        if row.status == "queued"
+        else row.progress,
+        model=row.model,
+        strategy="fit" if row.kind == "fit" else strategy_title(row.spec),
+        batch_size=samples,
+        precision=row.spec["precision"],
+        optimizer=row.spec["optimizer"]["kind"],
+        environment=row.environment and environment_of(row.environment)[0],
+        estimated=row.peak_bytes is not None and row.step_seconds is None,
+        simulated=row.simulated,
+        peak_bytes=row.peak_bytes,
+        step_seconds=seconds,
+        samples_per_second=samples / seconds if samples and seconds else None,
+    )

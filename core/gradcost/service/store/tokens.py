@@ -25,6 +25,8 @@ SCOPES: tuple[Scope, ...] = get_args(Scope)
 CACHE_SECONDS = 0.5
 SESSION_LENGTH = timedelta(days=30)
 
+_IS_LIVE = tokens.c.revoked_at.is_(None)
+
 
 class Token(Value):
     id: str
@@ -60,7 +62,7 @@ def create(database: Database, name: str, scopes: Collection[str]) -> tuple[Toke
     with database.transaction() as connection:
         database.lock(connection, "tokens")
         connection.execute(tokens.insert().values(**dict(token), digest=digest_of(secret)))
-        namesakes = sa.select(sa.func.count()).where(*_live(tokens.c.name == name))
+        namesakes = sa.select(sa.func.count()).where(tokens.c.name == name, _IS_LIVE)
         if connection.execute(namesakes).scalar_one() > 1:
             raise ConflictError(f"There is a token named {name}. Revoke it, or use another name.")
     return token, secret
@@ -68,22 +70,17 @@ def create(database: Database, name: str, scopes: Collection[str]) -> tuple[Toke
 
 def revoke(database: Database, name_or_id: str) -> list[Token]:
     """The row stays, so that a service which has had tokens never falls open."""
-    update = tokens.update().where(
-        *_live((tokens.c.name == name_or_id) | (tokens.c.id == name_or_id))
-    )
-    with database.transaction() as connection:
-        rows = connection.execute(update.values(revoked_at=datetime.now(UTC)).returning(tokens))
-        revoked = [Token.model_validate(row) for row in rows.mappings()]
-    if not revoked:
+    is_named = (tokens.c.name == name_or_id) | (tokens.c.id == name_or_id)
+    update = tokens.update().where(is_named, _IS_LIVE).values(revoked_at=datetime.now(UTC))
+    if not (revoked := database.dicts(update.returning(tokens))):
         raise NotFoundError(f"No token {brief(name_or_id)} is in use. See gradcost token list.")
-    return revoked
+    return [Token(**row) for row in revoked]
 
 
 def by_digest(database: Database) -> dict[str, Token]:
     """The revoked ones too."""
-    with database.statement() as connection:
-        rows = connection.execute(sa.select(tokens).order_by(tokens.c.created_at)).mappings()
-        return {row["digest"]: Token.model_validate(row) for row in rows}
+    rows = database.dicts(sa.select(tokens).order_by(tokens.c.created_at))
+    return {row["digest"]: Token(**row) for row in rows}
 
 
 def open_session(database: Database, token: Token) -> str:
@@ -97,16 +94,9 @@ def open_session(database: Database, token: Token) -> str:
 
 def of_session(database: Database, secret: str) -> Token | None:
     is_open = (sessions.c.digest == digest_of(secret)) & (sessions.c.ends_at > datetime.now(UTC))
-    with database.statement() as connection:
-        query = sa.select(tokens).join(sessions).where(*_live(is_open))
-        row = connection.execute(query).mappings().first()
-    return None if row is None else Token.model_validate(row)
+    found = database.dicts(sa.select(tokens).join(sessions).where(is_open, _IS_LIVE))
+    return Token(**found[0]) if found else None
 
 
 def close_session(database: Database, secret: str) -> None:
-    with database.statement() as connection:
-        connection.execute(sessions.delete().where(sessions.c.digest == digest_of(secret)))
-
-
-def _live(condition: sa.ColumnElement[bool]) -> tuple[sa.ColumnElement[bool], ...]:
-    return condition, tokens.c.revoked_at.is_(None)
+    database.write(sessions.delete().where(sessions.c.digest == digest_of(secret)))

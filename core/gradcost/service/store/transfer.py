@@ -59,13 +59,12 @@ def import_from(file: Path, target: Database, progress: Progress) -> Moved:
 def copy_jobs(source: Database, target: Database, progress: Progress) -> Moved:
     """Each job arrives whole or not at all, so a copy that was cut off can be run again."""
     moved = Moved()
-    with source.statement() as reader:
-        listed = reader.execute(sa.select(jobs.c.id, jobs.c.status).order_by(jobs.c.number)).all()
+    listed = source.rows(sa.select(jobs.c.id, jobs.c.status).order_by(jobs.c.number))
     for count, (job_id, status) in enumerate(listed):
         progress(f"job {count + 1:,} of {len(listed):,}")
         if status in UNFINISHED:
             moved.unfinished += 1
-        elif _rows(target, jobs.c.id, job_id, jobs.c.id):
+        elif _has(target, jobs.c.id, job_id):
             moved.present += 1
         else:
             moved.jobs += _copy_job(source, target, job_id)
@@ -77,10 +76,10 @@ def _copy_job(source: Database, target: Database, job_id: str) -> bool:
     # Read last, so that a job which is deleted meanwhile is not copied in part.
     for job in _rows(source, jobs.c.id, job_id):
         for key, value in ((bundles.c.digest, job["bundle"]), (sweeps.c.id, job["sweep_id"])):
-            if value is not None and not _rows(target, key, value, key):
+            if value is not None and not _has(target, key, value):
                 for row in _rows(source, key, value):
-                    with suppress(IntegrityError), target.transaction() as writer:
-                        writer.execute(key.table.insert(), _without(row, "idempotency_key"))
+                    with suppress(IntegrityError):
+                        target.write(key.table.insert().values(_without(row, "idempotency_key")))
         with target.transaction() as writer:
             # A number is the target's to give, and a key could name another job there.
             insert = jobs.insert().values(_without(job, "number", "idempotency_key"))
@@ -93,12 +92,12 @@ def _copy_job(source: Database, target: Database, job_id: str) -> bool:
     return False
 
 
-def _rows(
-    database: Database, key: sa.Column[Any], value: str, only: sa.Column[Any] | None = None
-) -> list[dict[str, Any]]:
-    query = sa.select(key.table if only is None else only).where(key == value)
-    with database.statement() as connection:
-        return [dict(row) for row in connection.execute(query).mappings()]
+def _rows(database: Database, key: sa.Column[Any], value: str) -> list[dict[str, Any]]:
+    return database.dicts(sa.select(key.table).where(key == value))
+
+
+def _has(database: Database, key: sa.Column[Any], value: str) -> bool:
+    return bool(database.rows(sa.select(key).where(key == value)))
 
 
 def _without(row: dict[str, Any], *names: str) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-from gradcost.schema.job import Job, Worker, WorkerState
+from gradcost.schema.job import Worker, WorkerState
 from gradcost.service.store.database import Database
 from gradcost.service.store.jobs import SELECT_JOBS, job_of
 from gradcost.service.store.tables import jobs, workers
@@ -13,30 +13,23 @@ def announce(database: Database, worker: Worker, lease_seconds: float) -> None:
         "seen_at": database.now(),
         "lease_ends": database.now() + lease_seconds,
     }
-    with database.statement() as connection:
-        renewal = workers.update().where(workers.c.id == worker.id).values(row)
-        if not connection.execute(renewal).rowcount:
-            connection.execute(workers.insert().values(row))
+    if not database.write(workers.update().where(workers.c.id == worker.id).values(row)):
+        database.write(workers.insert().values(row))
 
 
 def withdraw(database: Database, worker_id: str) -> None:
-    with database.statement() as connection:
-        connection.execute(workers.delete().where(workers.c.id == worker_id))
+    database.write(workers.delete().where(workers.c.id == worker_id))
 
 
 def alive(database: Database) -> list[Worker]:
-    with database.statement() as connection:
-        return [
-            Worker.model_validate(row) for row in connection.execute(_alive(database)).mappings()
-        ]
+    return [Worker(**row) for row in database.dicts(_alive(database))]
 
 
 def states(database: Database) -> list[WorkerState]:
     silence = (database.now() - workers.c.seen_at).label("heartbeat_age_seconds")
-    with database.statement() as connection:
-        found = connection.execute(_alive(database).add_columns(silence)).mappings().all()
-        query = SELECT_JOBS.where(jobs.c.status == "running").order_by(jobs.c.number)
-        running: list[Job] = [job_of(row) for row in connection.execute(query)]
+    found = database.dicts(_alive(database).add_columns(silence))
+    query = SELECT_JOBS.where(jobs.c.status == "running").order_by(jobs.c.number)
+    running = [job_of(row) for row in database.rows(query)]
     return [
         WorkerState(**row, jobs=[job for job in running if job.worker == row["id"]])
         for row in found
@@ -44,9 +37,8 @@ def states(database: Database) -> list[WorkerState]:
 
 
 def forget_lapsed(database: Database) -> list[str]:
-    delete = workers.delete().where(workers.c.lease_ends < database.now()).returning(workers.c.id)
-    with database.statement() as connection:
-        return list(connection.scalars(delete))
+    lapsed = workers.delete().where(workers.c.lease_ends < database.now())
+    return database.scalars(lapsed.returning(workers.c.id))
 
 
 def _alive(database: Database) -> sa.Select[tuple[object, ...]]:
