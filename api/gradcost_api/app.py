@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
 
 from fastapi import Depends, FastAPI
 from starlette.concurrency import run_in_threadpool
@@ -24,11 +23,10 @@ from gradcost_api.routes import (
     jobs,
     metrics,
     queries,
-    readiness,
     results,
+    service,
     submit,
     sweeps,
-    workers,
 )
 
 logger = logging.getLogger(__name__)
@@ -37,11 +35,7 @@ logger = logging.getLogger(__name__)
 def create_app(context: Context) -> FastAPI:
     # FastAPI would give a refusal the media type of its route's own reply.
     as_json = {"application/json": {"schema": {"$ref": "#/components/schemas/Refusal"}}}
-    refusal: dict[str, Any] = {
-        "model": errors.Refusal,
-        "description": "Refused",
-        "content": as_json,
-    }
+    refusal = {"model": errors.Refusal, "description": "Refused", "content": as_json}
     app = FastAPI(
         title="gradcost",
         version=gradcost.__version__,
@@ -57,9 +51,9 @@ def create_app(context: Context) -> FastAPI:
     app.add_middleware(Guard, allowed_hosts=context.allowed_hosts)
     app.add_middleware(metrics.Timing, registry=app.state.registry)
     errors.add_handlers(app)
-    for routes in (submit, jobs, results, queries, sweeps, fits, bundles, workers):
+    for routes in (submit, jobs, results, queries, sweeps, fits, bundles):
         app.include_router(routes.router, dependencies=[Depends(refuse_unknown)])
-    for routes in (readiness, metrics):
+    for routes in (service, metrics):
         app.include_router(routes.router)
     for router in dashboard.ROUTERS:
         app.include_router(router, include_in_schema=False)

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from gradcost import Client, ServiceError
 from gradcost.client import connection
 from gradcost.service.store import listing
-from gradcost_api.middleware.rates import Buckets
+from gradcost_api.middleware.access import Buckets
 from tests.api.test_access import bearer
 from tests.support.queueing import claim
 from tests.support.servers import on_sqlite

@@ -17,7 +17,6 @@ from gradcost_api.dashboard.examples import EXAMPLES
 from gradcost_api.dashboard.forms import new_nonce
 from gradcost_api.middleware.access import Asking
 from gradcost_api.replies.pages import page
-from gradcost_api.replies.waiting import explained
 from gradcost_api.requests import filters
 from gradcost_api.requests.parameters import Cursor, Limit
 from gradcost_api.routes.jobs import cancel_job, delete_job
@@ -47,7 +46,7 @@ def jobs_page(
     return page(
         request,
         "jobs.html",
-        jobs=explained(found, context.live_workers.current),
+        jobs=context.live_workers.explained(found),
         following=following,
         wanted=wanted,
         choices=choices,
@@ -58,7 +57,7 @@ def jobs_page(
 
 @router.get("/jobs/{id}")
 def job_page(request: Request, context: Shared, id: str) -> Response:
-    (job,) = explained([jobs.get(context.database, id)], context.live_workers.current)
+    (job,) = context.live_workers.explained([jobs.get(context.database, id)])
     view: dict[str, Any] = {
         "profile": None,
         "answer": None,

@@ -6,9 +6,9 @@ from fastapi import APIRouter, Request, Response
 
 from gradcost.service.store import listing
 from gradcost_api.context import Shared
+from gradcost_api.live_workers import explained
 from gradcost_api.replies.pages import page
-from gradcost_api.replies.waiting import explained
-from gradcost_api.routes.workers import list_workers
+from gradcost_api.routes.service import list_workers
 
 router = APIRouter()
 
@@ -19,7 +19,7 @@ _SHOWN_OF_QUEUE = 25
 def workers_page(request: Request, context: Shared) -> Response:
     listed, queued = list_workers(context), listing.Filter(status="queued")
     oldest, _ = listing.page(context.database, queued, _SHOWN_OF_QUEUE, order="asc")
-    queue = explained(oldest, lambda: list(listed.items))
+    queue = [explained(job, listed.items) for job in oldest]
     return page(request, "workers.html", listed=listed, queue=queue)
 
 

@@ -14,7 +14,6 @@ from gradcost.service.store import tokens
 from gradcost.service.store.submitting import Sender
 from gradcost.service.store.tokens import Scope, Token
 from gradcost_api.context import Context
-from gradcost_api.middleware.rates import Buckets
 
 COOKIE = "gradcost_session"
 PUBLIC = ("/healthz", "/readyz", "/static/{name}", "/signin", "/signout")
@@ -22,6 +21,7 @@ PUBLIC = ("/healthz", "/readyz", "/static/{name}", "/signin", "/signout")
 # Without tokens there is one user, who is limited only if the settings say so.
 _MAX_QUEUED = 1000
 _REQUESTS_PER_MINUTE = 3000
+_MOST_REMEMBERED = 10_000
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,25 @@ class Caller:
     def sender(self, idempotency_key: str | None) -> Sender:
         owner = self.token.name if self.token else None
         return Sender(owner=owner, idempotency_key=idempotency_key, max_queued=self.max_queued)
+
+
+class Buckets:
+    """Limit how often someone asks: a minute's worth at once, and from then on at the rate."""
+
+    def __init__(self) -> None:
+        # When each one's bucket will be full again.
+        self._full_at: dict[str, float] = {}
+
+    def take(self, who: str, per_minute: int, now: float) -> float:
+        """0 if the request may go ahead, or else the seconds until one may."""
+        full_at = max(self._full_at.get(who, now), now) + 60 / per_minute
+        if (early := full_at - now - 60) > 1e-6:
+            return early
+        self._full_at.pop(who, None)
+        self._full_at[who] = full_at
+        if len(self._full_at) > _MOST_REMEMBERED:
+            del self._full_at[next(iter(self._full_at))]
+        return 0
 
 
 class Gate:

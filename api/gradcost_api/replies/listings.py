@@ -20,6 +20,16 @@ def json_reply(document: object, status: int = 200, **headers: str) -> Response:
     return Response(to_json(document), status, headers, media_type="application/json")
 
 
+def listing_reply(
+    request: Request, format: Format, listing: BaseModel | dict[str, Any], item: type[BaseModel]
+) -> Response:
+    """All of it as JSON, or its `items` as CSV, with a column for each field of `item`."""
+    if format == "json":
+        return json_reply(listing)
+    parts = dict(listing)
+    return csv_reply(request, item.model_fields, parts["items"], parts.get("next"))
+
+
 def csv_reply(
     request: Request,
     columns: Iterable[str],

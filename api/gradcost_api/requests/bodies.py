@@ -1,9 +1,12 @@
 """Read a request's body, up to a limit."""
 
-from fastapi import Request
+from typing import Annotated
+
+from fastapi import Depends, Request
 from starlette.requests import ClientDisconnect
 
 from gradcost.errors import GradcostError, RequestError
+from gradcost.spec.document import MAX_SPEC_BYTES
 from gradcost.spec.names import brief
 
 _SYNTAXES = {
@@ -31,14 +34,18 @@ async def read_body(request: Request, most_bytes: int) -> bytes:
     return bytes(body)
 
 
-def syntax_of(request: Request) -> str:
+async def _document(request: Request) -> tuple[bytes, str]:
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if media_type not in _SYNTAXES:
         raise _MediaTypeError(
             f"The Content-Type is {brief(media_type)}. Send application/json, application/yaml or "
             "application/toml, as in: curl -H 'Content-Type: application/yaml' --data-binary @FILE"
         )
-    return _SYNTAXES[media_type]
+    return await read_body(request, MAX_SPEC_BYTES), _SYNTAXES[media_type]
+
+
+# The content and the syntax of a body that is written as specs are.
+Document = Annotated[tuple[bytes, str], Depends(_document)]
 
 
 def documented_body(schema: object, example: object) -> dict[str, object]:

@@ -13,7 +13,7 @@ from gradcost.spec.source import DIGEST
 from gradcost_api.context import Context, Shared
 from gradcost_api.middleware.access import Asking
 from gradcost_api.requests.bodies import read_body
-from gradcost_api.routes.code import require_code
+from gradcost_api.routes.submit import require_code
 
 router = APIRouter(prefix="/v1/bundles/{digest}", tags=["bundles"])
 

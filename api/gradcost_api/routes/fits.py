@@ -3,23 +3,19 @@
 import logging
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
-from starlette.concurrency import run_in_threadpool
+from fastapi import APIRouter, Response
 
 from gradcost.schema.answers import Fit
 from gradcost.schema.job import Job
 from gradcost.service.store import jobs, submitting
-from gradcost.spec.document import MAX_SPEC_BYTES
 from gradcost.spec.fit import Question, parse_question
 from gradcost.spec.reader import load
 from gradcost.system.logs import fields
 from gradcost_api.context import Context, Shared
 from gradcost_api.middleware.access import Asking, Caller
 from gradcost_api.replies.listings import json_reply
-from gradcost_api.replies.waiting import explained
-from gradcost_api.requests.bodies import documented_body, read_body, syntax_of
-from gradcost_api.routes.code import check_code
-from gradcost_api.routes.submit import EXAMPLE, SPEC, IdempotencyKey
+from gradcost_api.requests.bodies import Document, documented_body
+from gradcost_api.routes.submit import EXAMPLE, SPEC, IdempotencyKey, check_code
 
 router = APIRouter(prefix="/v1/fits", tags=["fits"])
 logger = logging.getLogger(__name__)
@@ -45,25 +41,19 @@ class FitJob(Job):
 
 
 @router.post("", status_code=202, response_model=FitJob, openapi_extra=_BODY)
-async def submit_fit(
-    request: Request, context: Shared, caller: Asking, idempotency_key: IdempotencyKey = None
+def submit_fit(
+    context: Shared, caller: Asking, document: Document, idempotency_key: IdempotencyKey = None
 ) -> Response:
     """Queue a fit. It is a job, so it is waited for, cancelled and deleted as one."""
-    syntax, body = syntax_of(request), await read_body(request, MAX_SPEC_BYTES)
-
-    def submit() -> FitJob:
-        question = load(body, syntax, parse_question)
-        return get_fit(context, accept_fit(context, caller, question, idempotency_key).id)
-
-    fit = await run_in_threadpool(submit)
-    return json_reply(fit, 202, Location=f"/v1/fits/{fit.id}")
+    job = accept_fit(context, caller, load(*document, parse_question), idempotency_key)
+    return json_reply(get_fit(context, job.id), 202, Location=f"/v1/fits/{job.id}")
 
 
 @router.get("/{id}")
 def get_fit(context: Shared, id: str) -> FitJob:
     """The job, what it asks, and its `answer` once it has succeeded."""
     jobs.get_fit(context.database, id)
-    (job,) = explained([jobs.get(context.database, id)], context.live_workers.current)
+    (job,) = context.live_workers.explained([jobs.get(context.database, id)])
     # After the job, so that one which has succeeded has its answer.
     question, answer = jobs.get_fit(context.database, id)
     return FitJob.model_validate({**dict(job), "question": question, "answer": answer})

@@ -16,7 +16,6 @@ from gradcost.system.logs import fields
 from gradcost_api.context import Shared
 from gradcost_api.middleware.access import Asking
 from gradcost_api.replies.listings import ALSO_CSV, Format, csv_reply, json_reply
-from gradcost_api.replies.waiting import explained
 from gradcost_api.requests import filters
 from gradcost_api.requests.parameters import Cursor, Limit
 
@@ -53,7 +52,7 @@ def list_jobs(
     found, following = listing.page(context.database, wanted, limit, cursor, sort, order)
     if format == "csv":
         return csv_reply(request, _COLUMNS, map(_flat, found), following)
-    return json_reply({"items": explained(found, context.live_workers.current), "next": following})
+    return json_reply({"items": context.live_workers.explained(found), "next": following})
 
 
 @router.get("/v1/jobs/{id}")
@@ -72,7 +71,7 @@ async def get_job(
         await asyncio.sleep(min(max(0.025, waited / 40), 0.5, wait - waited))
     if job.status != "queued":
         return job
-    return (await run_in_threadpool(explained, [job], context.live_workers.current))[0]
+    return (await run_in_threadpool(context.live_workers.explained, [job]))[0]
 
 
 @router.post("/v1/jobs/{id}/cancel")

@@ -10,7 +10,7 @@ from gradcost.profile import Value
 from gradcost.schema.answers import Frontier, FrontierItem, FunctionsInJob, History, Names, Point
 from gradcost.service.store import functions, history, listing, results, sweeps
 from gradcost_api.context import Shared
-from gradcost_api.replies.listings import ALSO_CSV, Format, csv_reply, json_reply
+from gradcost_api.replies.listings import ALSO_CSV, Format, listing_reply
 from gradcost_api.requests import filters
 from gradcost_api.requests.parameters import Cursor, Limit, Per, Text
 
@@ -39,9 +39,7 @@ def get_frontier(
 ) -> Response:
     """These jobs by peak and time, and which of them no other beats in both."""
     found = frontier_of(sweeps.items_of(context.database, job), per)
-    if format == "csv":
-        return csv_reply(request, FrontierItem.model_fields, found.items)
-    return json_reply(found)
+    return listing_reply(request, format, found, FrontierItem)
 
 
 @router.get("/functions", response_model=FunctionsInJobs, responses=ALSO_CSV)
@@ -56,9 +54,7 @@ def get_functions_across_jobs(
 ) -> Response:
     """A function, a module or a line, summed in each job that succeeded. Newest first."""
     items, following = functions.across_jobs(context.database, among, wanted, limit, cursor)
-    if format == "csv":
-        return csv_reply(request, FunctionsInJob.model_fields, items, following)
-    return json_reply({"items": items, "next": following})
+    return listing_reply(request, format, {"items": items, "next": following}, FunctionsInJob)
 
 
 @router.get("/history", response_model=History, responses=ALSO_CSV)
@@ -73,9 +69,7 @@ def get_history(
 ) -> Response:
     """The jobs of a name that succeeded, newest first, each held against the one before it."""
     found = history.page(context.database, name, asked, limit, cursor)
-    if format == "csv":
-        return csv_reply(request, Point.model_fields, found.items, found.next)
-    return json_reply(found)
+    return listing_reply(request, format, found, Point)
 
 
 @router.get("/names")

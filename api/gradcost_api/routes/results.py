@@ -13,7 +13,7 @@ from gradcost.schema.answers import Direction, Figure, FunctionGroup, Grouping, 
 from gradcost.service.store import functions, jobs, results
 from gradcost.service.store.cursors import place_of
 from gradcost_api.context import Shared
-from gradcost_api.replies.listings import ALSO_CSV, Format, csv_reply, json_reply
+from gradcost_api.replies.listings import ALSO_CSV, Format, json_reply, listing_reply
 from gradcost_api.requests import filters
 from gradcost_api.requests.parameters import Blank, Cursor
 
@@ -55,19 +55,15 @@ def get_functions(
     )
     rows = functions.rows(context.database, id, wanted, arranged)
     following = str(offset + limit) if limit and len(rows) > limit else None
-    if format == "csv":
-        columns = FunctionGroup.model_fields if group else Function.model_fields
-        return csv_reply(request, columns, rows[:limit], following)
-    return json_reply({"items": rows[:limit], "next": following})
+    listing = {"items": rows[:limit], "next": following}
+    return listing_reply(request, format, listing, FunctionGroup if group else Function)
 
 
 @router.get("/modules", response_model=ModuleList, responses=ALSO_CSV)
 def get_modules(request: Request, context: Shared, id: str, format: Format = "json") -> Response:
     """Each module's share of the peak and of the time. Parents come before their children."""
     items = module_totals(results.parsed_profile(context.database, id))
-    if format == "csv":
-        return csv_reply(request, ModuleTotal.model_fields, items)
-    return json_reply({"items": items})
+    return listing_reply(request, format, {"items": items}, ModuleTotal)
 
 
 @router.get("/html", response_class=Response, responses={200: {"content": {"text/html": {}}}})

@@ -3,21 +3,18 @@
 import logging
 
 from fastapi import APIRouter, Request, Response
-from starlette.concurrency import run_in_threadpool
 
 from gradcost.schema.answers import FrontierItem, Sweep
 from gradcost.service.store import submitting, sweeps
-from gradcost.spec.document import MAX_SPEC_BYTES
 from gradcost.spec.reader import load
 from gradcost.spec.sweep import parse_grid
 from gradcost.system.logs import fields
 from gradcost_api.context import Shared
 from gradcost_api.middleware.access import Asking
-from gradcost_api.replies.listings import ALSO_CSV, Format, csv_reply, json_reply
-from gradcost_api.requests.bodies import documented_body, read_body, syntax_of
+from gradcost_api.replies.listings import ALSO_CSV, Format, json_reply, listing_reply
+from gradcost_api.requests.bodies import Document, documented_body
 from gradcost_api.requests.parameters import Per
-from gradcost_api.routes.code import check_code
-from gradcost_api.routes.submit import EXAMPLE, SPEC, IdempotencyKey
+from gradcost_api.routes.submit import EXAMPLE, SPEC, IdempotencyKey, check_code
 
 router = APIRouter(prefix="/v1/sweeps", tags=["sweeps"])
 logger = logging.getLogger(__name__)
@@ -39,21 +36,16 @@ _EXAMPLE = {"spec": EXAMPLE, "strategies": ["plain", "checkpoint"], "batch_sizes
 @router.post(
     "", status_code=202, response_model=Sweep, openapi_extra=documented_body(_GRID, _EXAMPLE)
 )
-async def submit_sweep(
-    request: Request, context: Shared, caller: Asking, idempotency_key: IdempotencyKey = None
+def submit_sweep(
+    context: Shared, caller: Asking, document: Document, idempotency_key: IdempotencyKey = None
 ) -> Response:
     """Queue one job for each strategy at each batch size: all of them, or none."""
-    syntax, body = syntax_of(request), await read_body(request, MAX_SPEC_BYTES)
-
-    def submit() -> Sweep:
-        grid = load(body, syntax, parse_grid)
-        check_code(context, caller, grid.spec)
-        sender = caller.sender(idempotency_key)
-        sweep_id = submitting.submit_sweep(context.database, grid.title, grid.specs(), sender)
-        context.live_workers.wake()
-        return sweeps.get(context.database, sweep_id)
-
-    sweep = await run_in_threadpool(submit)
+    grid = load(*document, parse_grid)
+    check_code(context, caller, grid.spec)
+    sender = caller.sender(idempotency_key)
+    sweep_id = submitting.submit_sweep(context.database, grid.title, grid.specs(), sender)
+    context.live_workers.wake()
+    sweep = sweeps.get(context.database, sweep_id)
     for item in sweep.items:
         logger.info("accepted", extra=fields(job=item.job_id, owner=sweep.owner, sweep=sweep.id))
     return json_reply(sweep, 202, Location=f"/v1/sweeps/{sweep.id}")
@@ -65,9 +57,7 @@ def get_sweep(
 ) -> Response:
     """Its jobs by peak and time, as far as they have run."""
     sweep = sweeps.get(context.database, id, per)
-    if format == "csv":
-        return csv_reply(request, FrontierItem.model_fields, sweep.items)
-    return json_reply(sweep)
+    return listing_reply(request, format, sweep, FrontierItem)
 
 
 @router.post("/{id}/cancel")

@@ -1,4 +1,4 @@
-"""The routes that say whether the service works. They are public, so they name no server."""
+"""The routes about the service itself. The health checks are public, so they name no server."""
 
 import asyncio
 import shutil
@@ -6,18 +6,26 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 
 from gradcost.errors import StoreError
 from gradcost.profile import Value
+from gradcost.schema.job import Status, WorkerState
+from gradcost.service.store import listing, workers
 from gradcost.service.store.migrate import schema_versions
 from gradcost_api.context import Context, Shared
 from gradcost_api.replies.listings import json_reply
+from gradcost_api.requests.parameters import refuse_unknown
 
 router = APIRouter(tags=["service"])
 
-_PATIENCE_SECONDS = 3
+_TIMEOUT_SECONDS = 3
 _LEAST_FREE_BYTES = 2**20
+
+
+class Workers(Value):
+    items: list[WorkerState]
+    jobs: dict[Status, int]
 
 
 class Readiness(Value):
@@ -25,6 +33,14 @@ class Readiness(Value):
     # `database`, `broker` and `schema`: each is `ok`, or says what is wrong.
     checks: dict[str, str]
     schema_version: str | None
+
+
+@router.get("/v1/workers", dependencies=[Depends(refuse_unknown)])
+def list_workers(context: Shared) -> Workers:
+    """The workers that are alive, each with its running jobs, and the count of jobs by status."""
+    return Workers(
+        items=workers.states(context.database), jobs=listing.count_by_status(context.database)
+    )
 
 
 @router.get("/healthz")
@@ -38,7 +54,7 @@ async def readiness(request: Request, context: Shared) -> Response:
     """200 if the database and the broker answer, and the schema is this version's."""
     checks = {"database": "does not answer", "schema": "is unknown", "broker": "does not answer"}
     asked = [_once(request, ask, context) for ask in (_ask_database, _ask_broker)]
-    for done in (await asyncio.wait(asked, timeout=_PATIENCE_SECONDS))[0]:
+    for done in (await asyncio.wait(asked, timeout=_TIMEOUT_SECONDS))[0]:
         checks |= done.result()
     version = checks.pop("version", None)
     is_ready = set(checks.values()) == {"ok"}
