@@ -1,11 +1,14 @@
 """The worker's process. `gradcost worker` and `gradcost up` start it, and document its flags."""
 
 import argparse
+import secrets
 import signal
+import socket
 import sys
 
 from gradcost.errors import GradcostError
-from gradcost.launch.devices import equipment
+from gradcost.launch.devices import hardware_of, library_versions
+from gradcost.schema.job import Worker
 from gradcost.settings import Settings
 from gradcost.system.children import when_closed
 from gradcost.system.logs import start_logging
@@ -24,8 +27,16 @@ def main() -> int:
     try:
         settings = Settings.from_environment()
         start_logging(settings.logs_json)
-        owned = equipment(options.device, settings.memory_limit_bytes)
-        service = Service(settings, owned, options.allow_code, options.sole)
+        hardware = hardware_of(options.device, settings.memory_limit_bytes)
+        worker = Worker(
+            id=f"{socket.gethostname()}-{secrets.token_hex(3)}",
+            devices=list(hardware),
+            hardware=hardware,
+            libraries=library_versions(),
+            allow_code=options.allow_code,
+            is_sole=options.sole,
+        )
+        service = Service(settings, worker)
     except GradcostError as error:
         print(f"gradcost worker: {error}", file=sys.stderr)
         return 2

@@ -8,7 +8,6 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TypeVar
 
 from gradcost.errors import DiskFullError, GradcostError, StoreError
 from gradcost.fit import solve
@@ -29,9 +28,6 @@ from gradcost.system.printable import printable
 from gradcost.system.redaction import redacted
 
 logger = logging.getLogger(__name__)
-
-
-F = TypeVar("F", Failure, Failure | None)
 
 _Errors = type[Exception] | tuple[()]
 _DISK_FULL = Failure(
@@ -76,9 +72,10 @@ class Attempt:
                     return self._fit(server, launch)
                 outcome = measure_or_estimate(server, launch)
             results = outcome.profile, outcome.gzipped_trace
-            succeed = partial(self._lease.succeed, *results, failure=_told(outcome.failure))
+            failure = _redacted_failure(outcome.failure) if outcome.failure else None
+            succeed = partial(self._lease.succeed, *results, failure=failure)
             self._save(succeed, unless=DiskFullError)
-            return f"failed: {outcome.failure.kind}" if outcome.failure else "succeeded"
+            return f"failed: {failure.kind}" if failure else "succeeded"
         except _StopError:
             raise
         except DiskFullError as error:
@@ -95,7 +92,7 @@ class Attempt:
             logger.exception("met a fault in the worker", extra=self._named)
             message = f"The worker met {type(error).__name__}. Its own output has the details."
             failure = Failure(kind="internal_error", message=printable(message))
-        self._save(partial(self._lease.fail, _told(failure)))
+        self._save(partial(self._lease.fail, _redacted_failure(failure)))
         return f"failed: {failure.kind}"
 
     def _fit(self, server: ForkServer, launch: Launch) -> str:
@@ -106,12 +103,13 @@ class Attempt:
 
     def _launch(self, stack: ExitStack) -> Launch:
         spec = parse_spec(self._lease.spec)
-        checkout = self._unpacked(spec.source, stack) if spec.source else None
+        checkout, roots = None, []
+        if spec.source:
+            checkout = self._unpacked(spec.source, stack)
+            roots = checkout.factory_roots(spec.source.spec_folder)
         return Launch(
             spec=spec,
-            roots=checkout.factory_roots(spec.source.spec_folder)
-            if checkout and spec.source
-            else [],
+            roots=roots,
             checkout=checkout,
             tick=self._heartbeat,
             output=self._log.add,
@@ -159,9 +157,7 @@ class Attempt:
         return True
 
 
-def _told(failure: F) -> F:
+def _redacted_failure(failure: Failure) -> Failure:
     """An error's text may quote a URL with its password."""
-    if failure is None:
-        return failure
     texts = {name: redacted(text) for name, text in failure if text is not None}
     return failure.model_copy(update=texts)

@@ -28,7 +28,7 @@ class Dispatcher(threading.Thread):
         self._turns = Turns(worker)
         # Only this thread takes from it, and the jobs' threads give back.
         self._free = set(worker.devices)
-        self._bell = threading.Event()
+        self._wakeup = threading.Event()
         self._closing = threading.Event()
         self._abort = threading.Event()
         self._servers = {
@@ -37,7 +37,7 @@ class Dispatcher(threading.Thread):
         }
 
     def wake(self) -> None:
-        self._bell.set()
+        self._wakeup.set()
 
     def close(self, hand_back: bool) -> None:
         """Take no more jobs. The running ones are finished, or are put back in the queue."""
@@ -52,9 +52,9 @@ class Dispatcher(threading.Thread):
                 stack.enter_context(server)
             pool = stack.enter_context(ThreadPoolExecutor(len(self._servers), "job"))
             while not self._closing.is_set():
-                self._bell.wait()
-                # Cleared before the look, so that a job which arrives after it rings again.
-                self._bell.clear()
+                self._wakeup.wait()
+                # Cleared before the look, so that a job which arrives after it sets it again.
+                self._wakeup.clear()
                 try:
                     self._fill(pool)
                 except StoreError as error:

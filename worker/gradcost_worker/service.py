@@ -1,38 +1,25 @@
 """A worker from start to stop: its place among the live workers, and the reaper."""
 
 import logging
-import secrets
-import socket
 import time
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 from gradcost.errors import StoreError
-from gradcost.launch.devices import Equipment
 from gradcost.schema.job import Worker
 from gradcost.service.broker import Broker
 from gradcost.service.store import queue, workers
 from gradcost.service.store.migrate import open_database
 from gradcost.settings import Settings
 from gradcost.system.logs import fields
-from gradcost_worker.consumer import start_consumer
 from gradcost_worker.dispatcher import Dispatcher
 
 logger = logging.getLogger(__name__)
 
 
 class Service:
-    def __init__(
-        self, settings: Settings, equipment: Equipment, allow_code: bool, is_sole: bool
-    ) -> None:
-        self._worker = Worker(
-            id=f"{socket.gethostname()}-{secrets.token_hex(3)}",
-            devices=list(equipment.hardware),
-            hardware=equipment.hardware,
-            libraries=equipment.libraries,
-            allow_code=allow_code,
-            is_sole=is_sole,
-        )
+    def __init__(self, settings: Settings, worker: Worker) -> None:
+        self._worker = worker
         self._settings = settings
         self._database = open_database(settings.database_url)
         self._broker = Broker(settings)
@@ -43,7 +30,7 @@ class Service:
         """Returns once `close` was called and the running jobs have ended."""
         worker = self._worker
         self._dispatcher.start()
-        start_consumer(self._broker, worker.id, self._dispatcher.wake)
+        self._broker.consume(worker.id, self._dispatcher.wake)
         self._sweep()
         offer = {"devices": ",".join(worker.devices), "allow_code": worker.allow_code}
         logger.info("ready", extra=fields(worker=worker.id, **offer))

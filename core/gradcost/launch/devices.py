@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import metadata
-from typing import Any, NamedTuple
+from typing import Any
 
 import gradcost
 from gradcost.errors import SettingError
@@ -19,12 +19,7 @@ from gradcost.spec.needs import LIBRARIES
 from gradcost.system.processor import cpu_name
 
 
-class Equipment(NamedTuple):
-    hardware: dict[str, Hardware]
-    libraries: dict[str, str]
-
-
-def equipment(asked: Sequence[str], memory_limit_bytes: int | None) -> Equipment:
+def hardware_of(asked: Sequence[str], memory_limit_bytes: int | None) -> dict[str, Hardware]:
     """Names are `cpu`, `cuda:0`, or `cuda` for every GPU. By default the CPU and every GPU."""
     asked = [name.lower() for name in asked]
     for name in asked:
@@ -41,7 +36,7 @@ def equipment(asked: Sequence[str], memory_limit_bytes: int | None) -> Equipment
             raise SettingError(f"--device is {name}, but torch finds {seen} on this machine.")
         devices += gpus if name == "cuda" else [name]
     every = gpus | {"cpu": cpu}
-    return Equipment({name: every[name] for name in devices or every}, _libraries())
+    return {name: every[name] for name in devices or every}
 
 
 def _probe() -> Any:
@@ -57,7 +52,7 @@ def _probe() -> Any:
     return json.loads(probe.stdout.splitlines()[-1])
 
 
-def _libraries() -> dict[str, str]:
+def library_versions() -> dict[str, str]:
     versions = {"gradcost": gradcost.__version__, "python": platform.python_version()}
     for library in [name for name in LIBRARIES if name not in versions]:
         with suppress(metadata.PackageNotFoundError):

@@ -23,8 +23,7 @@ from kombu.transport import sqlalchemy as embedded
 from gradcost.errors import SettingError
 from gradcost.settings import EMBEDDED_BROKER_FILE, Settings
 
-WAKE = "gradcost.wake"
-
+_WAKE = "gradcost.wake"
 _QUIET_SECONDS = 30
 _EMBEDDED = "sqla+sqlite:///"
 _REDIS = ("redis://", "rediss://", "redis+socket://")
@@ -32,7 +31,7 @@ _REDIS = ("redis://", "rediss://", "redis+socket://")
 logger = logging.getLogger(__name__)
 
 
-def queue_name(worker_id: str) -> str:
+def _queue_name(worker_id: str) -> str:
     return f"wake.{worker_id}"
 
 
@@ -41,8 +40,8 @@ class Broker:
 
     def __init__(self, settings: Settings) -> None:
         self.app = _make_app(settings)
-        # Each chore once, in the order in which they were asked for.
-        self._chores: dict[tuple[str, ...], Callable[[], object]] = {}
+        # Each action once, in the order in which they were asked for.
+        self._pending: dict[tuple[str, ...], Callable[[], object]] = {}
         self._changed = threading.Condition()
         self._failed_at = -math.inf
         threading.Thread(target=self._publish, name="publisher", daemon=True).start()
@@ -50,23 +49,46 @@ class Broker:
     def wake(self, worker_ids: Iterable[str]) -> None:
         """Returns at once. Wake-ups that pile up behind a slow broker are sent as one."""
         for worker_id in worker_ids:
-            send = partial(self.app.send_task, WAKE, queue=queue_name(worker_id))
+            send = partial(self.app.send_task, _WAKE, queue=_queue_name(worker_id))
             self._soon(("wake", worker_id), send)
+
+    def consume(self, worker_id: str, wake: Callable[[], None]) -> None:
+        """On a thread, and without Celery's signal handlers: how to stop is the worker's decision.
+
+        The task only calls `wake`, so the solo pool is enough and a long job blocks no message.
+        """
+
+        def look_for_jobs() -> None:
+            wake()
+
+        self.app.task(look_for_jobs, name=_WAKE, shared=False)
+        # The pool looks its tasks up in the default app.
+        self.app.set_default()
+        controller = self.app.WorkController(
+            hostname=f"gradcost@{worker_id}",
+            queues=[_queue_name(worker_id)],
+            pool_cls="solo",
+            concurrency=1,
+            without_gossip=True,
+            without_heartbeat=True,
+            without_mingle=True,
+        )
+        threading.Thread(target=controller.start, name="celery", daemon=True).start()
 
     def clear_soon(self, worker_id: str, for_good: bool, then: Callable[[], object]) -> None:
         """So that a broker which hangs delays no worker's heartbeat."""
 
-        def chore() -> None:
+        def action() -> None:
             self.clear(worker_id, for_good)
             then()
 
-        self._soon(("clear", worker_id), chore)
+        self._soon(("clear", worker_id), action)
 
     def ping(self) -> bool:
         try:
             with self.app.connection_for_write() as connection:
                 connection.ensure_connection(max_retries=0)
-                connection.default_channel.queue_declare(queue_name("nobody"), passive=True)
+                connection.default_channel.queue_declare(_queue_name("nobody"), passive=True)
         except ChannelError:  # It answers that it has no such queue.
             return True
         except Exception:
@@ -76,25 +98,25 @@ class Broker:
     def clear(self, worker_id: str, for_good: bool = False) -> None:
         """Empty a worker's queue, where the embedded transport keeps every delivered message."""
         with self._tolerated(), self.app.connection_for_write() as connection:
-            queue = self.app.amqp.queues[queue_name(worker_id)](connection.default_channel)
+            queue = self.app.amqp.queues[_queue_name(worker_id)](connection.default_channel)
             queue.purge()
             if for_good:
                 # kombu deletes only the bindings that this connection has declared.
                 queue.declare()
                 queue.delete()
 
-    def _soon(self, key: tuple[str, ...], chore: Callable[[], object]) -> None:
+    def _soon(self, key: tuple[str, ...], action: Callable[[], object]) -> None:
         with self._changed:
-            self._chores[key] = chore
+            self._pending[key] = action
             self._changed.notify()
 
     def _publish(self) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._chores)
-                chore = self._chores.pop(next(iter(self._chores)))
+                self._changed.wait_for(lambda: self._pending)
+                action = self._pending.pop(next(iter(self._pending)))
             with self._tolerated():
-                chore()
+                action()
 
     @contextmanager
     def _tolerated(self) -> Iterator[None]:
