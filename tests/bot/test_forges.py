@@ -5,7 +5,7 @@ from email.utils import formatdate
 import pytest
 
 from gradcost.bot.forges import ForgeError, ReadOnlyError, api, forge_from_environment
-from gradcost.bot.forges.marker import marked
+from gradcost.bot.forges.publication import marked
 from tests.support.forges import BASE, HEAD, MERGE, TOKEN, FakeGitHub, FakeGitLab
 
 NEWER = "d" * 40
@@ -47,8 +47,9 @@ def test_there_is_no_forge_outside_ci():
 def test_the_head_is_never_the_merge_and_is_known_without_a_request(server, merge):
     server.merge = merge
     forge = job(server)
-    assert (forge.head_commit, forge.merge_commit, forge.base_commit) == (HEAD, merge, BASE)
-    assert (forge.repository, forge.branch, forge.base_branch) == ("acme/models", "wider", "main")
+    event = forge.event
+    assert (event.head_commit, event.merge_commit, event.base_commit) == (HEAD, merge, BASE)
+    assert (forge.repository, event.branch, event.base_branch) == ("acme/models", "wider", "main")
     blob = "blob" if isinstance(server, FakeGitHub) else "-/blob"
     assert forge.files_url(HEAD) == f"{server.url}/acme/models/{blob}/{HEAD}"
     assert server.requests == []
@@ -56,16 +57,17 @@ def test_the_head_is_never_the_merge_and_is_known_without_a_request(server, merg
 
 def test_a_push_has_a_base_unless_it_made_the_branch_and_has_no_request(server):
     forge = job(server, "push")
-    assert (forge.branch, forge.head_commit, forge.base_commit) == ("main", HEAD, BASE)
+    event = forge.event
+    assert (event.branch, event.head_commit, event.base_commit) == ("main", HEAD, BASE)
     assert (forge.publish("one", HEAD), forge.labels(), server.requests) == ("no_request", [], [])
     server.base = "0" * 40
-    assert job(server, "push").base_commit is None
+    assert job(server, "push").event.base_commit is None
 
 
 def test_pull_request_target_runs_on_no_merge(github):
     variables = {"GITHUB_EVENT_NAME": "pull_request_target", "GITHUB_REF": "refs/heads/main"}
     forge = job(github, GITHUB_SHA=BASE, **variables)
-    assert (forge.head_commit, forge.merge_commit) == (HEAD, None)
+    assert (forge.event.head_commit, forge.event.merge_commit) == (HEAD, None)
 
 
 def test_one_comment_is_made_and_then_edited(server):
@@ -278,7 +280,7 @@ def test_a_workflow_run_speaks_only_for_its_own_request_and_commit(github, sourc
     github.other_requests = [github.request() | {"number": 8}]
     github.head_repository = source
     forge = job(github, "workflow_run")
-    assert (forge.head_commit, forge.merge_commit) == (HEAD, None)
+    assert (forge.event.head_commit, forge.event.merge_commit) == (HEAD, None)
     assert forge.publish("one", HEAD) == "created"
     github.head = NEWER
     assert [forge.publish("two", commit) for commit in (HEAD, NEWER)] == ["outdated"] * 2

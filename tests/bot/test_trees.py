@@ -1,12 +1,12 @@
 """Finding the base and laying it out, in real repositories."""
 
 import os
-from types import SimpleNamespace
 
 import pytest
 
 from benchmarks.ci_project import Project
 from gradcost.bot.base import base_commit
+from gradcost.bot.forges import Event
 from gradcost.bot.git import Git
 from gradcost.bot.trees import base_tree, working_tree
 from gradcost.errors import GitError, SettingError
@@ -41,7 +41,7 @@ def clone(upstream, branch, *options):
 def test_a_branch_is_held_against_where_it_left_the_base(upstream, options, name):
     git, head = clone(upstream, "feature", *options)
     refs = git("for-each-ref")
-    assert base_commit(git, head, upstream.tip if name == "tip" else name, None) == upstream.fork
+    assert base_commit(git, head, upstream.tip if name == "tip" else name, Event()) == upstream.fork
     assert git("for-each-ref") == refs
     assert "--depth=1" in options or not git.is_shallow
 
@@ -53,15 +53,15 @@ def test_a_merge_commit_is_held_against_its_first_parent_though_the_base_moved(
 ):
     git, head = clone(upstream, "merge", "--depth=1")
     newer = upstream.commit({"a": "3"})
-    forge = SimpleNamespace(merge_commit=head * is_known, base_commit=newer, base_branch="main")
-    assert base_commit(git, head, name, forge) == upstream.tip
+    event = Event(merge_commit=head * is_known, base_commit=newer, base_branch="main")
+    assert base_commit(git, head, name, event) == upstream.tip
 
 
 def test_a_local_branch_that_is_behind_does_not_blame_this_one(upstream):
     git, _ = clone(upstream, "main")
     git("checkout", "--quiet", "-b", "mine")
     git("branch", "--force", "main", upstream.fork)
-    assert base_commit(git, upstream.tip, "main", None) == upstream.tip
+    assert base_commit(git, upstream.tip, "main", Event()) == upstream.tip
 
 
 def test_a_base_that_cannot_be_found_is_refused(upstream):
@@ -72,9 +72,9 @@ def test_a_base_that_cannot_be_found_is_refused(upstream):
         ("--all", "no branch"),
     ]:
         with pytest.raises(GitError, match=words):
-            base_commit(git, head, name, None)
+            base_commit(git, head, name, Event())
     with pytest.raises(SettingError, match="--base is missing"):
-        base_commit(git, head, None, None)
+        base_commit(git, head, None, Event())
 
 
 def test_the_base_has_its_own_submodules_and_the_checkout_is_left_as_it_was(tmp_path):

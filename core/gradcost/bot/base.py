@@ -6,7 +6,7 @@ base. Against the base's tip, what others have merged since would pass for the b
 
 import re
 
-from gradcost.bot.forges import Forge
+from gradcost.bot.forges import Event
 from gradcost.bot.git import Git
 from gradcost.errors import GitError, SettingError
 
@@ -14,12 +14,12 @@ _DEEPER = ("--deepen=50", "--deepen=1000", "--unshallow")
 _ANCESTOR = re.compile(r"(?P<start>.+?)(?P<steps>([~^]\d*)*)")
 
 
-def base_commit(git: Git, head: str, asked: str | None, forge: Forge | None) -> str:
-    if forge is not None and forge.merge_commit == head and git.parents(head)[1:]:
-        of_the_request = (None, forge.base_commit, forge.base_branch, f"origin/{forge.base_branch}")
+def base_commit(git: Git, head: str, asked: str | None, event: Event) -> str:
+    if event.merge_commit == head and git.parents(head)[1:]:
+        of_the_request = (None, event.base_commit, event.base_branch, f"origin/{event.base_branch}")
         if asked in of_the_request:
             return git.have(git.parents(head)[0])
-    name = asked or (forge and (forge.base_commit or forge.base_branch))
+    name = asked or event.base_commit or event.base_branch
     if not name:
         raise SettingError("--base is missing, and no pull request names one. Try --base main.")
     return _fork_point(git, head, _resolved(git, name), name)

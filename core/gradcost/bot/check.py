@@ -1,31 +1,29 @@
 """Measure the base and the working tree, and judge each spec."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import get_args
 
 from gradcost.bot.base import base_commit
 from gradcost.bot.config import Config, read_config
-from gradcost.bot.forges import Forge
+from gradcost.bot.forges import Event, Forge
 from gradcost.bot.gate import Measured, judged
 from gradcost.bot.git import Git
 from gradcost.bot.measurer import Measurer, Setting, Task
-from gradcost.bot.specs import SpecFile, from_root, paired
+from gradcost.bot.specs import Pair, SpecFile, from_root, paired
 from gradcost.bot.trees import Tree, base_tree, working_tree
 from gradcost.bot.verdict import ACCEPTING_LABEL, Outcome, Result, Verdict
 from gradcost.errors import SettingError
-
-Pair = tuple[SpecFile | None, SpecFile | None]
 
 
 def check(
     base_name: str | None, given: Sequence[str], measurer: Measurer, forge: Forge | None
 ) -> Verdict:
     git = Git.around(Path.cwd())
-    head = working_tree(git)
+    head, event = working_tree(git), forge.event if forge else Event()
     patterns = [from_root(git.root, pattern) for pattern in given]
-    with base_tree(git, base_commit(git, head.commit, base_name, forge)) as base:
+    with base_tree(git, base_commit(git, head.commit, base_name, event)) as base:
         newer = read_config(head.root, "the working tree")
         config, notes = _base_config(base, newer)
         if not (patterns := patterns or list(dict.fromkeys(config.specs + newer.specs))):
@@ -40,7 +38,7 @@ def check(
             roots=list(dict.fromkeys(newer.roots + config.roots)),
             exclude=newer.exclude,
             repository=forge.repository if forge else _repository(git),
-            branches=_branches(git, base_name, forge),
+            branches=_branches(git, base_name, event),
         )
         results = _results(pairs, base, head, measurer, setting, config)
     outcomes = {result.outcome for result in results}
@@ -50,10 +48,10 @@ def check(
         passed="head_failed" not in outcomes and (accepted or "regressed" not in outcomes),
         accepted=accepted,
         base_commit=base.commit,
-        head_commit=(forge and forge.head_commit) or head.commit,
+        head_commit=event.head_commit or head.commit,
         measured_commit=head.commit,
         is_dirty=head.is_dirty,
-        notes=[*notes, *base.notes, *_unsteady(pairs), *_unused(config, pairs), *_lacking(results)],
+        notes=[*notes, *base.notes, *_notes(config, pairs, results)],
     )
 
 
@@ -65,10 +63,9 @@ def _base_config(base: Tree, newer: Config) -> tuple[Config, list[str]]:
         # Otherwise the pull request that mends them could never pass.
         return Config(), [f"The default gate holds, because of {error}"]
     places = {"specs", "roots", "exclude"}
-    is_changed = config.model_dump(exclude=places) != newer.model_dump(exclude=places)
-    return config, [
-        "The gate's settings are the base's. The new ones hold once merged."
-    ] * is_changed
+    if config.model_dump(exclude=places) == newer.model_dump(exclude=places):
+        return config, []
+    return config, ["The gate's settings are the base's. The new ones hold once merged."]
 
 
 def _results(
@@ -103,29 +100,15 @@ def _results(
     return results
 
 
-def _unused(config: Config, pairs: list[Pair]) -> list[str]:
+def _notes(config: Config, pairs: list[Pair], results: list[Result]) -> Iterator[str]:
+    for spec in (new.spec for _, new in pairs if new and new.spec):
+        yield from (f"{spec.name} {t.unsteadiness}" for t in spec.techniques if t.unsteadiness)
     known = {key for pair in pairs for file in pair if file for key in (file.name, file.path)}
-    unused = ", ".join(key for key in config.spec if key not in known)
-    return [f"The settings have limits for {unused}, but no spec here has that name."] * bool(
-        unused
-    )
-
-
-def _lacking(results: list[Result]) -> list[str]:
+    if unused := ", ".join(key for key in config.spec if key not in known):
+        yield f"The settings have limits for {unused}, but no spec here has that name."
     errors = (result.error for result in results if result.outcome == "base_failed")
-    is_lacking = any(error and "FileNotFoundError" in error.message for error in errors)
-    return [
-        "The base has no untracked or ignored data. Name such files by absolute paths."
-    ] * is_lacking
-
-
-def _unsteady(pairs: list[Pair]) -> list[str]:
-    return [
-        f"{file.name} {technique.unsteadiness}"
-        for _, file in pairs
-        for technique in (file.spec.techniques if file and file.spec else ())
-        if file and technique.unsteadiness
-    ]
+    if any(error and "FileNotFoundError" in error.message for error in errors):
+        yield "The base has no untracked or ignored data. Name such files by absolute paths."
 
 
 def _repository(git: Git) -> str:
@@ -135,10 +118,10 @@ def _repository(git: Git) -> str:
     return match[1] if match else git.root.name
 
 
-def _branches(git: Git, base_name: str | None, forge: Forge | None) -> dict[str, str | None]:
+def _branches(git: Git, base_name: str | None, event: Event) -> dict[str, str | None]:
     is_branch = base_name and not re.search(r"^HEAD$|^[0-9a-f]{7,}$|[~^]", base_name)
     base = base_name.removeprefix(f"{git.remote}/") if base_name and is_branch else None
     return {
-        "base": base or (forge.base_branch if forge else None),
-        "head": (forge and forge.branch) or git.maybe("symbolic-ref", "--quiet", "--short", "HEAD"),
+        "base": base or event.base_branch,
+        "head": event.branch or git.maybe("symbolic-ref", "--quiet", "--short", "HEAD"),
     }

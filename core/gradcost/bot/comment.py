@@ -2,19 +2,11 @@
 
 from collections.abc import Callable, Iterable
 
+from gradcost.bot.text import COLUMNS, all_differences, cells, compared, headline
 from gradcost.bot.verdict import ACCEPTING_LABEL, Result, Verdict
-from gradcost.bot.wording import COLUMNS, all_differences, cells, compared, headline
+from gradcost.report import markdown
 from gradcost.report.changes import phase_sentence
-from gradcost.report.markdown import (
-    Links,
-    causes_table,
-    code,
-    differences_line,
-    edits_line,
-    folded,
-    table,
-    totals_table,
-)
+from gradcost.report.markdown import Links, code
 
 # GitHub refuses more than 65,536 characters.
 MAX_COMMENT_BYTES = 60_000
@@ -41,7 +33,7 @@ def comment_of(verdict: Verdict, files_url: Callable[[str], str] | None = None) 
     explained = [result for result in changed if result.delta or result.error]
     top = [
         f"### {'✅' if verdict.passed else '❌'} {headline(verdict)}",
-        differences_line(all_differences(verdict)),
+        markdown.differences_line(all_differences(verdict)),
         _table(map(_row, shown)),
         *(_causes(result, _OPEN_CAUSES, links) for result in explained[:_OPEN_SPECS]),
         *(f"Note: {code(note, 300)}" for note in verdict.notes[:_MOST_NOTES]),
@@ -50,10 +42,10 @@ def comment_of(verdict: Verdict, files_url: Callable[[str], str] | None = None) 
     way_out = f" The label `{ACCEPTING_LABEL}` accepts a regression." * is_blocked
     footer = f"<sub>gradcost: {compared(verdict)}{way_out}</sub>"
     # What is kept back is for the folds' own words.
-    room = _Room(MAX_COMMENT_BYTES - 1000 - _size(*top, footer))
+    budget = _Budget(MAX_COMMENT_BYTES - 1000 - _size(*top, footer))
     others = [result for result in verdict.results if not any(result is own for own in shown)]
-    rows = room.take(map(_row, others), share=0.7)
-    details = room.take(_details(result, links) for result in explained)
+    rows = budget.take(map(_row, others), share=0.7)
+    details = budget.take(_details(result, links) for result in explained)
     folds = [
         _fold("Details", "\n\n".join(details), len(explained) - len(details)),
         _fold(f"Other specs ({len(others)})", _table(rows), len(others) - len(rows)),
@@ -61,7 +53,7 @@ def comment_of(verdict: Verdict, files_url: Callable[[str], str] | None = None) 
     return "\n\n".join(filter(None, [*top, *folds, footer])) + "\n"
 
 
-class _Room:
+class _Budget:
     def __init__(self, size: int) -> None:
         self._left = size
 
@@ -86,12 +78,12 @@ def _row(result: Result) -> str:
 
 def _table(rows: Iterable[str]) -> str:
     body = "\n".join(rows)
-    return body and f"{table(COLUMNS, '<<>>><', [])}\n{body}"
+    return body and f"{markdown.table(COLUMNS, '<<>>><', [])}\n{body}"
 
 
 def _fold(title: str, body: str, left_out: int) -> str:
     rest = f"{left_out} more do not fit here. The job's log has them all." if left_out else ""
-    return folded(title, "\n\n".join(filter(None, (body, rest)))) if body or rest else ""
+    return markdown.folded(title, "\n\n".join(filter(None, (body, rest)))) if body or rest else ""
 
 
 def _causes(result: Result, most: int, links: Links) -> str:
@@ -102,13 +94,13 @@ def _causes(result: Result, most: int, links: Links) -> str:
         return f"{title} failed in the {side}: {code(result.error.message, 500)}"
     parts = [
         f"{title} {phase_sentence(delta)}".strip(),
-        causes_table(delta.leak_causes, most, links, "Leak, a step"),
-        causes_table(delta.causes, most, links),
-        edits_line(delta, most, links),
+        markdown.causes_table(delta.leak_causes, most, links, "Leak, a step"),
+        markdown.causes_table(delta.causes, most, links),
+        markdown.edits_line(delta, most, links),
     ]
     return "\n\n".join(filter(None, parts))
 
 
 def _details(result: Result, links: Links) -> str:
-    totals = f"\n\n{totals_table(result.delta)}" if result.delta else ""
+    totals = f"\n\n{markdown.totals_table(result.delta)}" if result.delta else ""
     return _causes(result, _FOLDED_CAUSES, links) + totals

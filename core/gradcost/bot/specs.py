@@ -28,6 +28,10 @@ class SpecFile:
         return Path(self.path).parent.as_posix()
 
 
+# The base's and the head's.
+Pair = tuple[SpecFile | None, SpecFile | None]
+
+
 def from_root(root: Path, given: str) -> str:
     """A path or a glob as it was typed, counted from the repository's root."""
     path = Path(given).absolute()
@@ -37,9 +41,7 @@ def from_root(root: Path, given: str) -> str:
     return path.relative_to(root).as_posix()
 
 
-def paired(
-    base: Tree, head: Tree, patterns: Sequence[str], are_required: bool
-) -> list[tuple[SpecFile | None, SpecFile | None]]:
+def paired(base: Tree, head: Tree, patterns: Sequence[str], are_required: bool) -> list[Pair]:
     """By path, or by name where a file was moved."""
     old, new = (
         {path: _read(tree, path) for p in patterns for path in _found(tree, p)}
@@ -49,7 +51,7 @@ def paired(
         if not (_found(base, pattern) or _found(head, pattern)):
             raise SettingError(f"There is no spec {pattern}, in the working tree or in the base.")
     gone = {path: file for path, file in old.items() if path not in new}
-    pairs: list[tuple[SpecFile | None, SpecFile | None]] = []
+    pairs: list[Pair] = []
     for path, file in new.items():
         moved = next((key for key, other in gone.items() if other.name == file.name), "")
         pairs.append((old.get(path) or gone.pop(moved, None), file))

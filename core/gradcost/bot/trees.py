@@ -53,25 +53,23 @@ def base_tree(git: Git, commit: str) -> Iterator[Tree]:
             git("worktree", "add", "--quiet", "--detach", str(root), commit)
             notes = list(_fill_submodules(git, commit, root, Path(scratch) / ".index"))
             notes += _copy_generated(git, root)
-            files = [
-                os.path.relpath(os.path.join(folder, name), root)
-                for folder, folders, names in os.walk(root)
-                for name in (
-                    *names,
-                    *(f for f in folders if os.path.islink(os.path.join(folder, f))),
-                )
-                if name != ".git"
-            ]
             yield Tree(
                 side="base",
                 root=root,
                 commit=commit,
                 committed_at=git.date_of(commit),
-                files=_plain(root, files),
+                files=_plain(root, list(_walked(root))),
                 notes=notes,
             )
         finally:
             git.maybe("worktree", "remove", "--force", "--force", str(root))
+
+
+def _walked(root: Path) -> Iterator[str]:
+    """Its files, and its links to folders."""
+    for folder, folders, names in os.walk(root):
+        links = [name for name in folders if Path(folder, name).is_symlink()]
+        yield from (os.path.relpath(Path(folder, n), root) for n in names + links if n != ".git")
 
 
 def _submodules(git: Git, commit: str) -> Iterator[tuple[str, str]]:

@@ -7,13 +7,13 @@ and turn a redirected POST into a GET that seems to succeed.
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 
 import httpx
 
 from gradcost.bot.forges import fields
 from gradcost.bot.forges.errors import ForgeError, ReadOnlyError
-from gradcost.bot.forges.retry import PassingError, Retries, limit_seconds, retry_after_seconds
+from gradcost.bot.forges.retry import Retries, TransientError, limit_seconds, retry_after_seconds
 
 TIMEOUT_SECONDS = 20.0
 _REDIRECTS = 5
@@ -58,7 +58,7 @@ class Api:
             ) from None
 
     def send(self, method: str, path: str, payload: object = None) -> object:
-        """One try, which raises `PassingError` if another might succeed."""
+        """One try, which raises `TransientError` if another might succeed."""
         return _json(self._follow(method, self._root.join(path), payload))
 
     def read(self, path: str) -> object:
@@ -73,7 +73,7 @@ class Api:
     def pages(self, path: str, **query: str) -> Iterator[object]:
         url = self._root.join(path).copy_merge_params({**query, "per_page": "100"})
         for _ in range(_PAGES):
-            reply = self._page(url)
+            reply = self.retries.retry(partial(self._follow, "GET", url, None))
             if not isinstance(page := _json(reply), list):
                 raise ForgeError(
                     f"{self._access.platform} answered GET {url.path} with no list. "
@@ -93,9 +93,6 @@ class Api:
     def close(self) -> None:
         self._http.close()
 
-    def _page(self, url: httpx.URL) -> httpx.Response:
-        return self.retries.retry(lambda: self._follow("GET", url, None))
-
     def _follow(self, method: str, url: httpx.URL, payload: object) -> httpx.Response:
         platform = self._access.platform
         for _ in range(_REDIRECTS):
@@ -105,7 +102,7 @@ class Api:
                 reply = self._http.request(method, url, json=payload)
             except httpx.RequestError as error:
                 cause = self._clean(str(error)) or type(error).__name__
-                raise PassingError(f"{platform} gave no answer at {url.host} ({cause})") from None
+                raise TransientError(f"{platform} gave no answer at {url.host} ({cause})") from None
             if reply.is_success:
                 return reply
             if not reply.has_redirect_location:
@@ -130,13 +127,13 @@ class Api:
     def _failure(self, reply: httpx.Response) -> Exception:
         access, status = self._access, reply.status_code
         if (seconds := limit_seconds(reply)) is not None:
-            return PassingError(f"{access.platform}'s rate limit is reached", seconds)
+            return TransientError(f"{access.platform}'s rate limit is reached", seconds)
         cause = (
             f"{access.platform} answered {reply.request.method} {reply.url.path} "
             f"with {status} ({self._clean(_reason(reply))})"
         )
         if status >= 500 or status == 408:
-            return PassingError(cause, retry_after_seconds(reply))
+            return TransientError(cause, retry_after_seconds(reply))
         if status == 403:
             return ReadOnlyError(f"{cause}. {access.how_to_write}", status)
         advice = {

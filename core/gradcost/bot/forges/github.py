@@ -8,7 +8,6 @@ from gradcost.bot.forges.errors import ForgeError
 from gradcost.bot.forges.fields import text
 from gradcost.bot.forges.forge import Forge
 from gradcost.bot.forges.github_event import read_event
-from gradcost.bot.forges.summary import append_summary
 from gradcost.bot.forges.thread import Routes
 
 _PUBLIC_SERVER = "https://github.com"
@@ -18,33 +17,40 @@ _HOW_TO_WRITE = (
     "To comment, the job needs a token with `pull-requests: write`. A fork's never has it: "
     "save the result with --save, and post it with `gradcost comment` from a workflow_run workflow."
 )
+# GitHub drops a step's whole summary once it is larger.
+_SUMMARY_BYTES = 1024 * 1024
+_CUT = b"\n\nThe rest does not fit in a step's summary.\n"
 
 
 class GitHub(Forge):
     def __init__(self, environment: Mapping[str, str], sleep: Callable[[float], None]) -> None:
-        self._event = event = read_event(environment)
+        self.event = read_event(environment)
         self.repository = environment["GITHUB_REPOSITORY"]
-        self.branch = event.branch
-        self.head_commit = event.head_commit
-        self.merge_commit = event.merge_commit
-        self.base_branch = event.base_branch
-        self.base_commit = event.base_commit
         self._server = (environment.get("GITHUB_SERVER_URL") or _PUBLIC_SERVER).rstrip("/")
         self._summary_path = environment.get("GITHUB_STEP_SUMMARY")
         self._access = _access(environment, self._server)
         self._sleep = sleep
-        self._may_have_request = bool(event.number or event.head_repository)
-        self._event_labels = event.labels
 
     def files_url(self, commit: str) -> str:
         return f"{self._server}/{self.repository}/blob/{commit}"
 
     def write_summary(self, body: str) -> None:
-        if self._summary_path:
-            append_summary(self._summary_path, body)
+        if not (path := self._summary_path):
+            return
+        try:
+            with open(path, "ab") as file:
+                # Without a blank line, Markdown would join this to what is there.
+                gap = "\n\n" if file.tell() else ""
+                content = f"{gap}{body.rstrip()}\n".encode(errors="replace")
+                file.write(_fitted(content, _SUMMARY_BYTES - file.tell()))
+        except OSError as error:
+            raise ForgeError(
+                f"The summary cannot be written to {path} ({error.strerror}). "
+                "Point GITHUB_STEP_SUMMARY at a writable file, or unset it."
+            ) from None
 
     def _routes(self, api: Api) -> Routes | None:
-        if (number := self._event.number or self._find_request(api)) is None:
+        if (number := self.event.number or self._find_request(api)) is None:
             return None
         return Routes(
             request=f"repos/{self.repository}/pulls/{number}",
@@ -55,15 +61,15 @@ class GitHub(Forge):
 
     def _find_request(self, api: Api) -> int | None:
         """The commit alone would not do: anyone can push another's commit to a fork."""
-        source = self._event.head_repository or ""
-        query = {"head": f"{source.partition('/')[0]}:{self.branch}"} if self.branch else {}
+        source, branch = self.event.head_repository or "", self.event.branch
+        query = {"head": f"{source.partition('/')[0]}:{branch}"} if branch else {}
         moved_on = None
         for request in api.pages(f"repos/{self.repository}/pulls", state="open", **query):
             if text(request, "head", "repo", "full_name") != source:
                 continue
-            if text(request, "head", "sha") == self.head_commit:
+            if text(request, "head", "sha") == self.event.head_commit:
                 return fields.number(request, "number")
-            if self.branch and text(request, "head", "ref") == self.branch:
+            if branch and text(request, "head", "ref") == branch:
                 moved_on = fields.number(request, "number")
         return moved_on
 
@@ -84,10 +90,11 @@ class GitHub(Forge):
         return login and f"{login.removesuffix('[bot]')}[bot]"
 
     def _is_head(self, commit: str, request: object) -> bool:
-        if self._event.is_relayed and commit != self.head_commit:
+        event = self.event
+        if event.is_relayed and commit != event.head_commit:
             return False
-        head = text(request, "head", "sha") or self.head_commit
-        if self.head_commit is None and commit == self.merge_commit:
+        head = text(request, "head", "sha") or event.head_commit
+        if event.head_commit is None and commit == event.merge_commit:
             # With no event file, a job may know the head only by its merge.
             return text(request, "merge_commit_sha") in (commit, None)
         return head in (commit, None)
@@ -110,3 +117,12 @@ def _access(environment: Mapping[str, str], server: str) -> Access:
         headers=headers | ({"Authorization": f"Bearer {token}"} if token else {}),
         how_to_write=_HOW_TO_WRITE,
     )
+
+
+def _fitted(content: bytes, room_bytes: int) -> bytes:
+    if len(content) <= room_bytes:
+        return content
+    if room_bytes < len(_CUT):
+        return b""
+    whole_lines, _, _ = content[: room_bytes - len(_CUT)].rpartition(b"\n")
+    return whole_lines + _CUT

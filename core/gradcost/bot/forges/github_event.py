@@ -4,26 +4,11 @@ import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from gradcost.bot.forges import fields
 from gradcost.bot.forges.fields import commit, text
-
-
-@dataclass(frozen=True, kw_only=True)
-class Event:
-    number: int | None = None
-    branch: str | None = None
-    head_commit: str | None = None
-    merge_commit: str | None = None
-    base_branch: str | None = None
-    base_commit: str | None = None
-    labels: list[str] = field(default_factory=list)
-    # The job was started by another workflow's run, and speaks for that run's commit alone.
-    is_relayed: bool = False
-    # Where to look for the pull request of such a run, if the event does not name it.
-    head_repository: str | None = None
+from gradcost.bot.forges.forge import Event
 
 
 def read_event(environment: Mapping[str, str]) -> Event:

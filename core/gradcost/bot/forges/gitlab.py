@@ -7,7 +7,7 @@ from urllib.parse import quote
 from gradcost.bot.forges import fields
 from gradcost.bot.forges.api import Access, Api
 from gradcost.bot.forges.fields import text
-from gradcost.bot.forges.forge import Forge
+from gradcost.bot.forges.forge import Event, Forge
 from gradcost.bot.forges.thread import Routes
 
 _TOKEN_AUTHOR = re.compile(r"(project|group)_\d+_bot")
@@ -25,14 +25,18 @@ class GitLab(Forge):
         # A fork's pipeline runs in the fork, but the request belongs to its target.
         self.repository = first("MERGE_REQUEST_PROJECT_PATH", "PROJECT_PATH") or ""
         self._project = first("MERGE_REQUEST_PROJECT_ID", "PROJECT_ID") or self.repository
-        self._number = fields.number(first("MERGE_REQUEST_IID"))
-        self.branch = first("MERGE_REQUEST_SOURCE_BRANCH_NAME", "COMMIT_BRANCH")
         # The source's commit is set only where the job runs on a merge of it.
-        self.head_commit = first("MERGE_REQUEST_SOURCE_BRANCH_SHA", "COMMIT_SHA")
+        head = first("MERGE_REQUEST_SOURCE_BRANCH_SHA", "COMMIT_SHA")
         checked_out = first("COMMIT_SHA")
-        self.merge_commit = checked_out if checked_out != self.head_commit else None
-        self.base_branch = first("MERGE_REQUEST_TARGET_BRANCH_NAME")
-        self.base_commit = fields.commit(first("MERGE_REQUEST_DIFF_BASE_SHA", "COMMIT_BEFORE_SHA"))
+        self.event = Event(
+            number=fields.number(first("MERGE_REQUEST_IID")),
+            branch=first("MERGE_REQUEST_SOURCE_BRANCH_NAME", "COMMIT_BRANCH"),
+            head_commit=head,
+            merge_commit=checked_out if checked_out != head else None,
+            base_branch=first("MERGE_REQUEST_TARGET_BRANCH_NAME"),
+            base_commit=fields.commit(first("MERGE_REQUEST_DIFF_BASE_SHA", "COMMIT_BEFORE_SHA")),
+            labels=list(filter(None, (first("MERGE_REQUEST_LABELS") or "").split(","))),
+        )
         api_url = (first("API_V4_URL") or "").rstrip("/")
         server = (first("SERVER_URL") or api_url.removesuffix("/api/v4")).rstrip("/")
         self._project_url = (
@@ -40,8 +44,6 @@ class GitLab(Forge):
         )
         self._access = _access(environment, api_url or f"{server}/api/v4")
         self._sleep = sleep
-        self._may_have_request = self._number is not None
-        self._event_labels = list(filter(None, (first("MERGE_REQUEST_LABELS") or "").split(",")))
 
     def files_url(self, commit: str) -> str:
         return f"{self._project_url}/-/blob/{commit}"
@@ -54,7 +56,7 @@ class GitLab(Forge):
         return re.sub(r"(?m)^/", " /", body.replace("\r", ""))
 
     def _routes(self, api: Api) -> Routes:
-        request = f"projects/{quote(self._project, safe='')}/merge_requests/{self._number}"
+        request = f"projects/{quote(self._project, safe='')}/merge_requests/{self.event.number}"
         notes = f"{request}/notes"
         return Routes(request=request, comments=notes, comment=notes, edit_method="PUT")
 
@@ -65,7 +67,7 @@ class GitLab(Forge):
         return lambda author: bool(_TOKEN_AUTHOR.match(author or ""))
 
     def _is_head(self, commit: str, request: object) -> bool:
-        return (text(request, "sha") or self.head_commit) in (commit, None)
+        return (text(request, "sha") or self.event.head_commit) in (commit, None)
 
 
 def _access(environment: Mapping[str, str], url: str) -> Access:

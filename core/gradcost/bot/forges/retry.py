@@ -19,7 +19,7 @@ _UNNAMED_LIMIT_SECONDS = 60.0
 Result = TypeVar("Result")
 
 
-class PassingError(Exception):
+class TransientError(Exception):
     """A failure that may be gone later. Without `wait_seconds` the pauses double."""
 
     def __init__(self, cause: str, wait_seconds: float | None = None) -> None:
@@ -37,10 +37,10 @@ class Retries:
         while True:
             try:
                 return action()
-            except PassingError as error:
+            except TransientError as error:
                 self._wait(error, next(attempts))
 
-    def _wait(self, error: PassingError, attempt: int) -> None:
+    def _wait(self, error: TransientError, attempt: int) -> None:
         seconds = error.wait_seconds or 2.0 ** (attempt - 1)
         if attempt == _ATTEMPTS:
             raise ForgeError(f"{error}, {attempt} times over. Run the job again later.") from None
