@@ -1,4 +1,7 @@
-"""The `gradcost` command. A subcommand's module is imported only when it runs."""
+"""The `gradcost` command. A subcommand's module is imported only when it runs.
+
+A subcommand returns its exit status, or nothing if it can fail only by raising.
+"""
 
 import io
 import os
@@ -23,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding="utf-8")
     module, _, function = options.handler.partition(":")
     try:
-        return int(getattr(import_module(f"gradcost.cli.{module}"), function)(options))
+        return getattr(import_module(f"gradcost.cli.{module}"), function)(options) or 0
     except GradcostError as error:
         return _report(error, as_json=getattr(options, "json", False))
     except KeyboardInterrupt:

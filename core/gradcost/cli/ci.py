@@ -49,12 +49,11 @@ def ci(options: Namespace) -> int:
     return 0 if verdict.passed else 1
 
 
-def comment(options: Namespace) -> int:
+def comment(options: Namespace) -> None:
     verdict = read_document(options.file, Verdict, "result", "gradcost ci --save FILE")
     if (forge := forge_from_environment(os.environ)) is None:
         raise SettingError(_NO_FORGE)
     print(_publish(forge, verdict, comment_of(verdict, forge.files_url), options.comment_key))
-    return 0
 
 
 def _measurer(url: str | None, line: ProgressLine) -> Measurer:
@@ -69,15 +68,13 @@ def _tell(forge: Forge, verdict: Verdict, body: str, options: Namespace) -> None
         print(f"gradcost: no summary: {error}", file=sys.stderr)
     try:
         if options.comment:
-            print(
-                f"gradcost: {_publish(forge, verdict, body, options.comment_key)}", file=sys.stderr
-            )
+            said = _publish(forge, verdict, body, options.comment_key)
+            print(f"gradcost: {said}", file=sys.stderr)
     except ForgeError as error:
         why = "no comment" if isinstance(error, ReadOnlyError) else "the comment failed"
         print(f"gradcost: {why}: {error}", file=sys.stderr)
 
 
 def _publish(forge: Forge, verdict: Verdict, body: str, key: str) -> str:
-    return _SAID[
-        forge.publish(body, verdict.head_commit, key=key, only_to_update=is_quiet(verdict))
-    ]
+    outcome = forge.publish(body, verdict.head_commit, key=key, only_to_update=is_quiet(verdict))
+    return _SAID[outcome]

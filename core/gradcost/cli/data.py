@@ -24,12 +24,11 @@ def settings_of(options: Namespace) -> Settings:
 
 @contextmanager
 def database_of(options: Namespace, must_exist: bool = False) -> Iterator["Database"]:
-    from gradcost.service.store.database import Database, sqlite_file
-    from gradcost.service.store.migrate import migrate
+    from gradcost.service.store.database import sqlite_file
+    from gradcost.service.store.migrate import open_database
 
     url = settings_of(options).database_url
     if must_exist and (file := sqlite_file(url)) and not file.exists():
         raise SettingError(f"There is no database {file}. Set --data or GRADCOST_DATABASE_URL.")
-    with closing(Database(url)) as database:
-        migrate(database)
+    with closing(open_database(url)) as database:
         yield database

@@ -13,13 +13,12 @@ from gradcost.report.delta_text import delta_text
 from gradcost.report.markdown import delta_markdown
 
 
-def diff(options: Namespace) -> int:
+def diff(options: Namespace) -> None:
     delta = compare(_profile(options.base, options.url), _profile(options.head, options.url))
     if options.json:
         print(delta.model_dump_json())
     else:
         print(delta_markdown(delta) if options.markdown else delta_text(delta))
-    return 0
 
 
 def _profile(given: str, url: str | None) -> Profile:

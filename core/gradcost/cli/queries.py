@@ -20,16 +20,14 @@ _OF_JOBS = ("name", "search", "model", "status", "strategy", "device", "label", 
 _OF_FUNCTIONS = ("phase", "module", "search", "group", "sort", "limit")
 
 
-def jobs(options: Namespace) -> int:
+def jobs(options: Namespace) -> None:
     query = _given(options, *_OF_JOBS, "owner", "sweep", "limit", "cursor")
-    return _print(
-        options, "/v1/jobs", query, lambda page: jobs_text([Job(**job) for job in page["items"]])
-    )
+    _print(options, "/v1/jobs", query, lambda page: jobs_text([Job(**j) for j in page["items"]]))
 
 
-def history(options: Namespace) -> int:
+def history(options: Namespace) -> None:
     query = _given(options, "name", "repository", "branch", "limit", "cursor")
-    return _print(options, "/v1/history", query, lambda page: history_text(History(**page)))
+    _print(options, "/v1/history", query, lambda page: history_text(History(**page)))
 
 
 def show(options: Namespace) -> int:
@@ -52,7 +50,8 @@ def show(options: Namespace) -> int:
     is_text = not (options.json or options.csv)
     query = {"sort": "self_at_peak_bytes", **({"limit": 20} if is_text else {}), **query}
     path = f"/v1/jobs/{job.id}/functions"
-    return _print(options, path, query, lambda page: functions_text(page["items"], options.group))
+    _print(options, path, query, lambda page: functions_text(page["items"], options.group))
+    return 0
 
 
 def _show_outcome(client: Client, job: Job, as_json: bool) -> int:
@@ -67,26 +66,26 @@ def _show_outcome(client: Client, job: Job, as_json: bool) -> int:
     return 0
 
 
-def cancel(options: Namespace) -> int:
+def cancel(options: Namespace) -> None:
     with Client(options.url) as client:
         for job_id in options.jobs:
             print(job_line(client.job(job_id).cancel()))
-    return 0
 
 
-def delete(options: Namespace) -> int:
+def delete(options: Namespace) -> None:
     with Client(options.url) as client:
         for job_id in options.jobs:
             client.job(job_id).delete()
             print(f"Job {job_id} is deleted.")
-    return 0
 
 
 def _given(options: Namespace, *names: str) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(options, name)) is not None}
 
 
-def _print(options: Namespace, path: str, query: dict[str, Any], text: Callable[[Any], str]) -> int:
+def _print(
+    options: Namespace, path: str, query: dict[str, Any], text: Callable[[Any], str]
+) -> None:
     with Client(options.url) as client:
         reply = client.request(
             "GET", path, params=query | {"format": "csv"} if options.csv else query
@@ -99,4 +98,3 @@ def _print(options: Namespace, path: str, query: dict[str, Any], text: Callable[
         following = reply.json()["next"]
     if following and "cursor" in options:
         print(f"There are more. Raise --limit, or go on with --cursor {following}", file=sys.stderr)
-    return 0

@@ -11,8 +11,8 @@ from gradcost.cli.progress import ProgressLine
 from gradcost.cli.result import show_result
 from gradcost.errors import SettingError
 from gradcost.launch import ForkServer, Launch
+from gradcost.launch.engine import BoundedLog
 from gradcost.launch.environment import callers_environment
-from gradcost.launch.log import BoundedLog
 from gradcost.launch.variants import measure_or_estimate
 from gradcost.spec.reader import read_spec
 from gradcost.units import format_bytes

@@ -11,7 +11,7 @@ from gradcost.report.table import table
 from gradcost.service.store import tokens
 
 
-def create(options: Namespace) -> int:
+def create(options: Namespace) -> None:
     scopes = [word.strip().lower() for given in options.scope for word in given.split(",")]
     with database_of(options) as database:
         token, secret = tokens.create(database, options.name, scopes or ("read", "submit"))
@@ -23,19 +23,17 @@ def create(options: Namespace) -> int:
         "Keep it now: it is not shown again.",
         file=sys.stderr,
     )
-    return 0
 
 
-def revoke(options: Namespace) -> int:
+def revoke(options: Namespace) -> None:
     with database_of(options) as database:
         revoked = tokens.revoke(database, options.name)
     _let_the_apis_notice()
     for token in revoked:
         print(f"The token {token.name} ({token.id}) is revoked.")
-    return 0
 
 
-def list_all(options: Namespace) -> int:
+def list_all(options: Namespace) -> None:
     with database_of(options) as database:
         found = list(tokens.by_digest(database).values())
     rows = [
@@ -50,7 +48,6 @@ def list_all(options: Namespace) -> int:
     ]
     text = table(("Token", "id", "scopes", "made", "revoked"), "<<<<<", rows)
     print(to_json({"items": found}).decode() if options.json else text or "There is no token.")
-    return 0
 
 
 def _let_the_apis_notice() -> None:
