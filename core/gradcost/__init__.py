@@ -1,10 +1,23 @@
 """Where every byte and millisecond of a PyTorch training step goes.
 
-Names load on first use, so that importing gradcost does not import torch.
+Names other than the errors load on first use, so that importing gradcost does not import torch.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING
+
+from gradcost.errors import (
+    BudgetError,
+    CheckpointError,
+    CurvatureError,
+    GradcostError,
+    JobFailedError,
+    PipelineError,
+    RecordingError,
+    ServiceError,
+    SlicingWarning,
+    SpecError,
+)
 
 if TYPE_CHECKING:
     from gradcost.client import Client
@@ -14,18 +27,6 @@ if TYPE_CHECKING:
     from gradcost.engine.slicing.microbatches import Microbatch, microbatches
     from gradcost.engine.techniques.checkpoint import CheckpointPlan, plan_checkpoints
     from gradcost.engine.techniques.pipeline import Pipeline, Stage, split
-    from gradcost.errors import (
-        BudgetError,
-        CheckpointError,
-        CurvatureError,
-        GradcostError,
-        JobFailedError,
-        PipelineError,
-        RecordingError,
-        ServiceError,
-        SlicingWarning,
-        SpecError,
-    )
     from gradcost.profile import Profile
     from gradcost.spec import Spec
     from gradcost.spec.reader import read_spec
@@ -68,48 +69,26 @@ __all__ = [
     "split",
 ]
 
-_HOMES = {
-    "Block": "engine.curvature",
-    "Blocks": "engine.curvature",
-    "BudgetError": "errors",
-    "CheckpointError": "errors",
-    "CheckpointPlan": "engine.techniques.checkpoint",
-    "Client": "client",
-    "CurvatureError": "errors",
-    "Delta": "delta",
-    "GradcostError": "errors",
-    "JobFailedError": "errors",
-    "Microbatch": "engine.slicing.microbatches",
-    "NewtonCG": "engine.curvature",
-    "Pipeline": "engine.techniques.pipeline",
-    "PipelineError": "errors",
-    "Profile": "profile",
-    "QuantityResults": "engine.curvature",
-    "Recording": "engine.measure.recorder",
-    "RecordingError": "errors",
-    "ServiceError": "errors",
-    "SlicingWarning": "errors",
-    "Spec": "spec",
-    "SpecError": "errors",
-    "Stage": "engine.techniques.pipeline",
-    "compare": "delta",
-    "hbp": "engine.curvature",
-    "memory_report": "engine.measure.recorder",
-    "microbatches": "engine.slicing.microbatches",
-    "plan_checkpoints": "engine.techniques.checkpoint",
-    "quantities": "engine.curvature",
-    "read_spec": "spec.reader",
-    "record": "engine.measure.recorder",
-    "scope": "engine.measure.recorder",
-    "split": "engine.techniques.pipeline",
+_MODULES = {
+    "client": ["Client"],
+    "delta": ["Delta", "compare"],
+    "engine.curvature": ["Block", "Blocks", "NewtonCG", "QuantityResults", "hbp", "quantities"],
+    "engine.measure.recorder": ["Recording", "memory_report", "record", "scope"],
+    "engine.slicing.microbatches": ["Microbatch", "microbatches"],
+    "engine.techniques.checkpoint": ["CheckpointPlan", "plan_checkpoints"],
+    "engine.techniques.pipeline": ["Pipeline", "Stage", "split"],
+    "profile": ["Profile"],
+    "spec": ["Spec"],
+    "spec.reader": ["read_spec"],
 }
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'gradcost' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f"gradcost.{_HOMES[name]}"), name)
-    return value
+    for module, names in _MODULES.items():
+        if name in names:
+            value = globals()[name] = getattr(import_module(f"gradcost.{module}"), name)
+            return value
+    raise AttributeError(f"module 'gradcost' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
