@@ -10,8 +10,8 @@ import pytest
 
 from gradcost import JobFailedError
 from gradcost.launch import ForkServer, Launch, supervise
+from gradcost.launch.engine import BoundedLog
 from gradcost.launch.environment import scrubbed_environment
-from gradcost.launch.log import BoundedLog
 from gradcost.spec import parse_spec
 from tests.support import factories
 from tests.support.measuring import line_of

@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 from gradcost.errors import DiskFullError, GradcostError, StoreError
 from gradcost.fit import solve
 from gradcost.launch import ForkServer, Launch
-from gradcost.launch.log import BoundedLog
+from gradcost.launch.engine import BoundedLog
 from gradcost.launch.variants import measure_or_estimate, run_variant
 from gradcost.schema.bundle import unpack
 from gradcost.schema.checkout import Checkout

@@ -9,7 +9,7 @@ from pathlib import Path
 from fastapi import APIRouter, Request, Response
 
 from gradcost.errors import NotFoundError
-from gradcost.report.html.assets import STATIC, chart_library, packaged
+from gradcost.report.html.templating import STATIC, chart_library, packaged
 from gradcost.spec.names import brief
 
 router = APIRouter()

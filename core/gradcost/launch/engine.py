@@ -1,4 +1,4 @@
-"""The supervisor's end of one engine process."""
+"""The supervisor's end of one engine process, and the log of what that prints."""
 
 import os
 import selectors
@@ -15,8 +15,10 @@ from typing import Self
 from gradcost import wire
 from gradcost.launch.server import ForkServer
 from gradcost.system.children import Child, Children
+from gradcost.system.printable import printable
 
 _STOP_SECONDS = 10
+_HALF_LOG_BYTES = 128 * 1024
 
 
 class EngineProcess:
@@ -90,3 +92,23 @@ class EngineProcess:
             elif event == wire.EXITED:
                 self.exit_status = int(value)
         self.ended = self.ended or self.exit_status is not None or not chunk
+
+
+class BoundedLog:
+    """An engine's output, bounded: the start says how it began, the end how it failed."""
+
+    def __init__(self) -> None:
+        self._head = b""
+        self._tail = b""
+        self._total_bytes = 0
+
+    def add(self, chunk: bytes) -> None:
+        room = _HALF_LOG_BYTES - len(self._head)
+        self._head += chunk[:room]
+        self._tail = (self._tail + chunk[room:])[-_HALF_LOG_BYTES:]
+        self._total_bytes += len(chunk)
+
+    def text(self) -> str:
+        cut_bytes = self._total_bytes - len(self._head) - len(self._tail)
+        gap = f"\n[{cut_bytes:,} bytes left out]\n".encode() if cut_bytes else b""
+        return printable((self._head + gap + self._tail).decode(errors="replace"))

@@ -46,7 +46,7 @@ class GpuSharing:
                         self.look(_family(pid))
 
         if self._program:
-            threading.Thread(target=keep_looking, name="neighbours", daemon=True).start()
+            threading.Thread(target=keep_looking, name="gpu sharing", daemon=True).start()
 
     def look(self, own_pids: Collection[int]) -> None:
         listed: dict[str, dict[str, int]] = defaultdict(dict)

@@ -42,16 +42,10 @@ class ForkServer:
     def _start(self) -> None:
         self._connection, theirs = socket.socketpair()
         # -P keeps a `random.py` in the working folder from replacing the real one.
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "gradcost.engine.process.forkserver",
-            str(theirs.fileno()),
-        ]
+        command = [sys.executable, "-P", "-m", "gradcost.engine.process.forkserver"]
         with theirs:
             self._children.spawn(
-                command + ["--preload"] * self._preload,
+                [*command, str(theirs.fileno())] + ["--preload"] * self._preload,
                 env=self._environment,
                 stdin=subprocess.DEVNULL,
                 stdout=2,

@@ -24,12 +24,10 @@ def measure_or_estimate(server: ForkServer, launch: Launch) -> Outcome:
         failure = Failure.of(error)
         with suppress(GradcostError):
             again = replace(launch, tensors_file=None)
-            estimate = run_variant(
-                server, again, spec.model_copy(update={"estimate": True}), "estimating"
-            )
-            needed = (
-                f"By an estimate, its peak is {format_bytes(estimate.profile.memory.peak_bytes)}."
-            )
+            variant = spec.model_copy(update={"estimate": True})
+            estimate = run_variant(server, again, variant, "estimating")
+            peak_bytes = estimate.profile.memory.peak_bytes
+            needed = f"By an estimate, its peak is {format_bytes(peak_bytes)}."
             message = f"{needed} {failure.message} `gradcost fit` finds a way."
             return replace(estimate, failure=failure.model_copy(update={"message": message}))
         raise

@@ -1,14 +1,8 @@
 """A delta for a terminal."""
 
 from gradcost.delta import Cause, Delta, Difference
-from gradcost.report.changes import (
-    line_remark,
-    phase_sentence,
-    signed,
-    total_rows,
-    unseen_edits,
-    values_of,
-)
+from gradcost.report import changes
+from gradcost.report.changes import signed
 from gradcost.report.table import table
 from gradcost.report.totals import module_title
 
@@ -18,17 +12,17 @@ _TOP = 10
 def delta_text(delta: Delta) -> str:
     parts = [
         differences_table(delta.differences),
-        table(("Totals", "base", "head", "change"), "<>>>", total_rows(delta)),
-        phase_sentence(delta),
+        table(("Totals", "base", "head", "change"), "<>>>", changes.total_rows(delta)),
+        changes.phase_sentence(delta),
         _causes("Causes", delta.causes),
-        _causes("Edited lines that allocate more", unseen_edits(delta, _TOP)),
+        _causes("Edited lines that allocate more", changes.unseen_edits(delta, _TOP)),
         _causes("Leak, a step", delta.leak_causes),
     ]
     return "\n\n".join(filter(None, parts))
 
 
 def differences_table(differences: list[Difference]) -> str:
-    rows = [(each.field, *values_of(each)) for each in differences]
+    rows = [(each.field, *changes.values_of(each)) for each in differences]
     return table(("These differ too", "base", "head"), "<<<", rows)
 
 
@@ -39,7 +33,7 @@ def _causes(title: str, causes: list[Cause]) -> str:
             module_title(cause.module) + f" ({cause.modules})" * (cause.modules > 1),
             signed(cause.change_bytes),
             cause.category,
-            (cause.source or "-") + line_remark(cause),
+            (cause.source or "-") + changes.line_remark(cause),
             (cause.code or cause.function or "")[:60],
         )
         for cause in shown

@@ -30,8 +30,8 @@ class Slice(Protocol):
 
 def step_events(process: int, name: str, calls: Iterable[Slice], memory: Memory) -> Iterator[Event]:
     track = {"pid": process, "tid": process, "ts": 0}
-    yield {**track, "ph": "M", "name": "process_name", "args": {"name": name}}
-    yield {**track, "ph": "M", "name": "thread_name", "args": {"name": "step"}}
+    yield naming("process", process, process, name)
+    yield naming("thread", process, process, "step")
     yield from ({**track, **_slice(call)} for call in calls)
     occurring = {name for moment in memory.timeline for name, n in moment.by_category.items() if n}
     for moment in memory.timeline:
@@ -39,6 +39,12 @@ def step_events(process: int, name: str, calls: Iterable[Slice], memory: Memory)
         arguments = {"total": moment.live_bytes, **counts}
         time = round((moment.seconds or 0) * 1e6, 3)
         yield {**track, "ph": "C", "name": "live bytes", "ts": time, "args": arguments}
+
+
+def naming(what: str, process: int, thread: int, name: str) -> Event:
+    """Gives a process or a thread its name."""
+    track = {"pid": process, "tid": thread, "ts": 0}
+    return {**track, "ph": "M", "name": f"{what}_name", "args": {"name": name}}
 
 
 def _slice(call: Slice) -> dict[str, Any]:

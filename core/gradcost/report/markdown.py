@@ -9,14 +9,8 @@ from collections.abc import Callable, Iterable, Sequence
 from urllib.parse import quote
 
 from gradcost.delta import Cause, Delta, Difference
-from gradcost.report.changes import (
-    line_remark,
-    phase_sentence,
-    signed,
-    total_rows,
-    unseen_edits,
-    values_of,
-)
+from gradcost.report import changes
+from gradcost.report.changes import signed
 from gradcost.units import format_bytes
 
 # From a cause's side to the URL of that commit's files.
@@ -46,7 +40,7 @@ def folded(title: str, body: str) -> str:
 
 def differences_line(differences: Sequence[Difference], most: int = 12) -> str:
     parts = [
-        "{} from {} to {}".format(code(each.field), *map(code, values_of(each)))
+        "{} from {} to {}".format(code(each.field), *map(code, changes.values_of(each)))
         for each in differences[:most]
     ]
     rest = [f"{len(differences) - most} more"] if differences[most:] else []
@@ -72,20 +66,20 @@ def edits_line(delta: Delta, most: int, links: Links) -> str:
     edits = [
         f"{_line(edit, links)} {code(edit.code or '', 80)} "
         f"allocates {format_bytes(edit.change_bytes)} more"
-        for edit in unseen_edits(delta, most)
+        for edit in changes.unseen_edits(delta, most)
     ]
     return f"Over the whole step, {'; '.join(edits)}." if edits else ""
 
 
 def totals_table(delta: Delta) -> str:
-    return table(("", "Base", "Head", "Change"), "<>>>", total_rows(delta))
+    return table(("", "Base", "Head", "Change"), "<>>>", changes.total_rows(delta))
 
 
 def delta_markdown(delta: Delta) -> str:
     parts = [
         differences_line(delta.differences, most=100),
         totals_table(delta),
-        phase_sentence(delta),
+        changes.phase_sentence(delta),
         causes_table(delta.causes, 10, lambda _: None),
         edits_line(delta, 10, lambda _: None),
         causes_table(delta.leak_causes, 10, lambda _: None, "Leak, a step"),
@@ -107,7 +101,7 @@ def _line(cause: Cause, links: Links) -> str:
     is_inside = all(part not in ("", ".", "..") for part in path.split("/")) and len(path) < 300
     if (prefix := links(cause.side)) and is_inside and re.fullmatch(r"[0-9]{1,9}", line):
         text = f"[{text}]({prefix}/{path}#L{line})"
-    return text + line_remark(cause)
+    return text + changes.line_remark(cause)
 
 
 def _what(cause: Cause) -> str:

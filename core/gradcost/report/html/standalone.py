@@ -6,9 +6,8 @@ import hashlib
 from markupsafe import Markup
 
 from gradcost.profile import Profile
-from gradcost.report.html.assets import STATIC, chart_library
 from gradcost.report.html.page import profile_view
-from gradcost.report.html.templating import make_environment
+from gradcost.report.html.templating import STATIC, chart_library, make_environment
 from gradcost.schema.job import Failure
 
 _SCRIPTS = ("theme.js", "page.js", "charts.js", "modules.js", "functions.js")

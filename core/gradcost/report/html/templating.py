@@ -1,15 +1,19 @@
-"""The Jinja environment, in which whatever a template prints is escaped."""
+"""The Jinja environment, in which whatever a template prints is escaped, and the static files."""
 
 from datetime import UTC, datetime
+from importlib.util import find_spec
 from pathlib import Path
 
 import jinja2
 
+from gradcost.errors import SettingError
 from gradcost.report.changes import signed
 from gradcost.report.spec_text import spec_yaml
 from gradcost.report.totals import module_title
 from gradcost.spec.techniques import strategy_title
 from gradcost.units import format_bytes, format_flops, format_seconds
+
+STATIC = Path(__file__).parent / "static"
 
 _ABSENT = "\N{EN DASH}"
 _AGES = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
@@ -55,3 +59,16 @@ def _age(moment: datetime) -> str:
         return f"{moment:%Y-%m-%d}"
     ages = (f"{seconds // size:.0f} {unit} ago" for unit, size in _AGES if seconds >= size)
     return next(ages, "just now")
+
+
+def packaged(package: str, path: str) -> Path:
+    """A library's script or style, without importing the package that is only there for it."""
+    found = find_spec(package)
+    file = Path(found.origin).parent / path if found and found.origin else None
+    if file is None or not file.is_file():
+        raise SettingError(f"{path} comes with the package {package}. Install gradcost anew.")
+    return file
+
+
+def chart_library() -> Path:
+    return packaged("plotly", "package_data/plotly.min.js")

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from gradcost.profile import Lap, PipelineSummary
-from gradcost.report.events import Event, Slice, step_events
+from gradcost.report.events import Event, Slice, naming, step_events
 from gradcost.report.table import table
 from gradcost.units import format_bytes, format_seconds
 
@@ -69,17 +69,9 @@ def _span(modules: list[str]) -> str:
 def pipeline_events(summary: PipelineSummary, calls: Iterable[Slice]) -> Iterator[Event]:
     """The micro-batches of a timed step, and below them each stage's recorded step."""
     title = f"micro-batches by {summary.schedule}{' (simulated)' * summary.simulated}"
-    yield {
-        "pid": 1,
-        "tid": _FIRST_LANE,
-        "ts": 0,
-        "ph": "M",
-        "name": "process_name",
-        "args": {"name": title},
-    }
+    yield naming("process", 1, _FIRST_LANE, title)
     for stage in summary.stages:
-        track = {"pid": 1, "tid": _FIRST_LANE + stage.index, "ts": 0}
-        yield {**track, "ph": "M", "name": "thread_name", "args": {"name": f"stage {stage.index}"}}
+        yield naming("thread", 1, _FIRST_LANE + stage.index, f"stage {stage.index}")
     yield from map(_lap, summary.timeline)
     by_stage: list[list[Slice]] = []
     for call in calls:

@@ -7,8 +7,8 @@ import sqlalchemy as sa
 
 from gradcost.errors import ConflictError
 from gradcost.schema.job import UNFINISHED
-from gradcost.service.store import jobs as single
 from gradcost.service.store.database import Database
+from gradcost.service.store.jobs import get
 from gradcost.service.store.tables import bundles, jobs, sweeps
 
 # Few at a time, so that no heartbeat waits long for SQLite's one lock.
@@ -19,7 +19,7 @@ _IS_FINISHED = jobs.c.status.not_in(UNFINISHED)
 
 
 def delete(database: Database, job_id: str) -> None:
-    job = single.get(database, job_id)
+    job = get(database, job_id)
     if not job.finished:
         raise ConflictError(f"Job {job_id} is {job.status}. Cancel it first.")
     delete_all(database, [job_id])
