@@ -31,6 +31,8 @@ MODULES = (
     "gradcost.spec.reader",
 )
 REQUIRED = " is required"
+# Classes that calls return and that no released path exports, with the name they were pinned by.
+PINNED_AS = {"FrontierItem": "Rival"}
 
 
 def surface():
@@ -96,7 +98,8 @@ def _call_facts(name, function, seen):
 
 
 def _field_facts(model, seen):
-    name = f"{'spec' if model.__module__.startswith('gradcost.spec') else 'value'} {model.__name__}"
+    kind = "spec" if model.__module__.startswith("gradcost.spec") else "value"
+    name = f"{kind} {PINNED_AS.get(model.__name__, model.__name__)}"
     yield name
     for key, field in model.model_fields.items():
         fact = f"{name}: {key}"

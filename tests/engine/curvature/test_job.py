@@ -109,7 +109,7 @@ def test_a_wrong_map_of_the_curvature_fails_the_check(monkeypatch):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"accumulate": 2}, "accumulate: is 2, but hbp"),
+        ({"accumulate": 2}, "accumulate: is 2, but the strategy hbp"),
         ({"precision": "amp-fp16"}, "precision: is amp-fp16"),
         ({"strategy": NEWTON, "optimizer": "sgd"}, "optimizer: is sgd, but strategy.newton"),
         ({"strategy": {"kind": "hbp", "lr": 1}}, "strategy.lr: is for the Newton step"),

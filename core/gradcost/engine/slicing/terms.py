@@ -164,7 +164,7 @@ class Reader:
 
 def _kept(tape: Tape, arguments: dict[str, Any]) -> Tensor:
     labels = tape.evaluate(arguments["target"])
-    return labels[labels != arguments["ignore_index"]]  # type: ignore[no-any-return]
+    return labels[labels != arguments["ignore_index"]]
 
 
 def _scaled(terms: list[Term], factor: float) -> list[Term]:
