@@ -1,6 +1,6 @@
 """Estimated against measured peaks, and what a large model's estimate takes.
 
-python -m benchmarks.estimate [errors] [large]
+python -m benchmarks.estimate [errors] [large] [repeats]
 
 The errors are of the GPU where there is one.
 """
@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from unittest.mock import patch
@@ -21,7 +22,10 @@ import psutil
 from gradcost import read_spec
 from gradcost.engine.estimate import kernel_model
 from gradcost.engine.run import Request, run
-from gradcost.errors import EstimateError
+from gradcost.errors import EstimateError, GradcostError
+from gradcost.launch import ForkServer, Launch, supervise
+from gradcost.launch.environment import callers_environment
+from gradcost.spec import parse_spec
 
 
 def hf(model_type, task, seq_len=256, **config):
@@ -119,7 +123,35 @@ def large():
         print(f"{title}: {peak}, in {seconds:.0f} s and {rss / 2**20:.0f} MiB of RSS", flush=True)
 
 
+def repeats(count=200):
+    """A small model in slices, whose tensors' addresses are soon used again."""
+    sizes = [(64, 256), (256, 256), (256, 10)]
+    linear = [{"type": "Linear", "in_features": i, "out_features": o} for i, o in sizes]
+    layers = [linear[0], "ReLU", linear[1], "ReLU", linear[2]]
+    model = {"kind": "layers", "input_shape": [64], "layers": layers}
+    fields = {"batch_size": 512, "optimizer": "adam", "accumulate": 4, "estimate": True}
+    spec = parse_spec({"model": model, **fields})
+    launch = Launch(spec=spec, tick=lambda _: None, output=lambda _: None)
+
+    def answer(estimate):
+        try:
+            return estimate().profile.model_dump_json(include={"memory", "functions", "work"})
+        except GradcostError as error:
+            return str(error)
+
+    apart = Counter()
+    # The processes of one fork server start from one heap.
+    for _ in range(count // 10):
+        with ForkServer(callers_environment(), preload=False) as server:
+            apart.update(answer(lambda: supervise(server, launch)) for _ in range(10))
+    together = Counter(answer(lambda: run(Request(spec=spec))) for _ in range(count))
+    for title, answers in {"in one process": together, "in a process each": apart}.items():
+        failed = sum(n for text, n in answers.items() if not text.startswith("{"))
+        print(f"{count} estimates {title}: {len(answers)} distinct, {failed} failed")
+    print(f"Over both: {len(together + apart)} distinct")
+
+
 if __name__ == "__main__":
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-    for name in sys.argv[1:] or ("errors", "large"):
-        {"errors": errors, "large": large}[name]()
+    for name in sys.argv[1:] or ("errors", "large", "repeats"):
+        {"errors": errors, "large": large, "repeats": repeats}[name]()
