@@ -109,7 +109,7 @@ def test_ten_thousand_layers_are_the_most():
         ({"batch_size": 2.5}, "batch_size: should be a valid integer", "2.5"),
         ({"memory_limit": "2 lots"}, "memory_limit: '2 lots' is not a size", "2GiB"),
         ({"memory_limit": 8}, "memory_limit: is 8 bytes", "100M"),
-        ({"precision": "fp16"}, "precision: unknown value", "mean 'amp-fp16'"),
+        ({"precision": "amp-fp61"}, "precision: unknown value", "mean 'amp-fp16'"),
         (
             layers({"type": "MaxPool2d", "kernel_size": [3, 0]}),
             "model.layers[0].kernel_size",
