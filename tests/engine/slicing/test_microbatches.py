@@ -1,6 +1,7 @@
 """`gradcost.microbatches`, on the models and the habits of real training loops."""
 
 import copy
+import gc
 import random
 import warnings
 from functools import cache
@@ -64,6 +65,21 @@ def test_a_slice_without_labels_weighs_nothing_and_a_short_batch_has_fewer(model
     assert microbatches(model, batch, 4, loss_of(model))[0].loss() == 0
     assert len(microbatches(model, [tensor[-3:] for tensor in batch], 4, loss_of(model))) == 3
     assert_like_the_whole(model, batch, loss_of(model))
+
+
+def test_finding_the_weights_leaves_no_tensor_for_the_collector(model, batch):
+    def alive():
+        return sum(type(thing) is torch.Tensor for thing in gc.get_objects())
+
+    microbatches(model, batch, 4, loss_of(model))
+    gc.collect()
+    gc.disable()
+    try:
+        before = alive()
+        microbatches(model, batch, 4, loss_of(model))
+        assert alive() == before
+    finally:
+        gc.enable()
 
 
 SIZES = {

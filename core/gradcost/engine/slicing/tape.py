@@ -7,6 +7,7 @@ found later, by running only the few ops that lead to it.
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -148,10 +149,12 @@ def replaced(
     args: Sequence[Any], kwargs: dict[str, Any], kind: type, change: Callable[[Any], Any]
 ) -> tuple[list[Any], dict[str, Any]]:
     """An op's arguments, with each of that kind changed."""
-
-    def each(given: Any) -> Any:
-        if isinstance(given, kind):
-            return change(given)
-        return [*map(each, given)] if type(given) in (list, tuple) else given
-
+    each = partial(_changed, kind, change)
     return [*map(each, args)], {name: each(given) for name, given in kwargs.items()}
+
+
+def _changed(kind: type, change: Callable[[Any], Any], given: Any) -> Any:
+    """A closure that called itself would be a cycle, and hold tensors until it is collected."""
+    if isinstance(given, kind):
+        return change(given)
+    return [_changed(kind, change, g) for g in given] if type(given) in (list, tuple) else given

@@ -98,9 +98,8 @@ def _in_slices(
         require_independent_samples(workload, slicing.size, suspect)
     parts, gathering, losses = slices(samples, slicing.size), None, []
     for part, weight in zip(parts, loss_weights(workload, parts), strict=True):
-        piece = Piece(
-            workload if is_whole else picked(workload, part), len(part), names, slicing.tile
-        )
+        batch = workload if is_whole else picked(workload, part)
+        piece = Piece(batch, len(part), names, slicing.tile)
         gathering = gathering or Gathering(piece, request, samples, seed)
         # A slice that has only ignored labels has no loss.
         losses += [piece.evaluation.loss.detach().reshape(()) * weight] if weight else []
