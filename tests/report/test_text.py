@@ -3,9 +3,12 @@ import torch
 from torch import nn
 
 import gradcost
+from gradcost.report.html.standalone import standalone_page
 from gradcost.report.modules import module_totals
 from gradcost.report.text import profile_text
 from gradcost.report.totals import by_line, by_module
+from gradcost.spec import parse_spec
+from gradcost.spec.techniques import strategy_title
 
 
 def test_the_totals_by_module_lose_nothing(mlp_profile):
@@ -55,3 +58,25 @@ def test_an_empty_recording_prints():
     with gradcost.record() as r:
         pass
     assert str(r) == "Step peak 0 B; 0 B allocated in 0.000 ms"
+
+
+@pytest.mark.parametrize("adds_up", [True, False, None])
+def test_the_text_and_the_page_say_whether_slices_add_up(mlp_profile, adds_up):
+    check = mlp_profile.check.model_copy(update={"adds_up": adds_up})
+    profile = mlp_profile.model_copy(update={"check": check})
+    text, page = profile_text(profile), standalone_page(profile)
+    assert ("Slices add up" in text) == (">Add up<" in page) == (adds_up is True)
+    assert ("Slices DO NOT add up" in text) == (">Do not add up<" in page) == (adds_up is False)
+
+
+@pytest.mark.parametrize(
+    ("fields", "title"),
+    [
+        ({}, "plain"),
+        ({"accumulate": 4}, "plain in 4 slices"),
+        ({"accumulate": 4, "clip_norm": 1.5}, "plain in 4 slices, clipped to 1.5"),
+    ],
+)
+def test_a_title_keeps_techniques_apart(fields, title):
+    spec = parse_spec({"model": {"kind": "zoo", "name": "gpt"}, "optimizer": "sgd", **fields})
+    assert strategy_title(spec.model_dump()) == title

@@ -56,7 +56,7 @@ STEP = [
     Field("batch_size", "Batch size", hint="8"),
     Field("optimizer", "Optimizer", get_args(OptimizerName)),
     Field("precision", "Precision", get_args(PrecisionName)),
-    Field("clip_norm", "Clip the gradients' norm to", hint="no clipping"),
+    Field("clip_norm", "Clip norm", hint="no clipping"),
     Field("keep_outputs", "Keep outputs", _FLAG),
     Field("device", "Device", ("auto", "cpu", "cuda")),
     Field("estimate", "Only estimate", _FLAG),

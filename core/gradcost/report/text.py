@@ -24,6 +24,8 @@ def profile_text(profile: Profile) -> str:
         head.append(headline.replace(" measured", " estimated"))
     elif headline:
         head += [_phases(profile.functions), headline, _check(profile.check)]
+    if profile.check.adds_up is not None:
+        head.append(f"Slices {'add' if profile.check.adds_up else 'DO NOT add'} up to the batch")
     parts = [
         "\n".join(head),
         _composition(memory.at_peak),

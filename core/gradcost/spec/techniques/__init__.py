@@ -60,4 +60,5 @@ def strategy_title(fields: Mapping[str, Any]) -> str:
     techniques = techniques_of(fields)
     words = [dict(fields["strategy"])["kind"], *["forward"] * (not fields["backward"])]
     words += techniques.pop("strategy").words
-    return " ".join(words + [word for other in techniques.values() for word in other.words])
+    others = ", ".join(" ".join(other.words) for other in techniques.values() if other.words)
+    return " ".join([*words, others]).strip()
