@@ -103,6 +103,14 @@ def test_the_peak_is_that_of_a_loop_that_names_its_output(backward):
     assert profile.memory.peak_bytes == held_bytes + yardstick.step_peak_bytes(two_steps)
 
 
+def test_a_kept_output_holds_no_graph_under_a_schedule_that_splits_backward():
+    strategy = PIPELINE | {"schedule": "zero-bubble", "balance": ["1"]}
+    without, kept = (
+        last_memory(profile_of(WIDE, keep_outputs=k, strategy=strategy)) for k in (False, True)
+    )
+    assert kept["resident_bytes"] - without["resident_bytes"] == OUTPUT_BYTES // 2
+
+
 def test_a_pipelines_prediction_counts_the_kept_output():
     summary = profile_of(WIDE, keep_outputs=True, strategy=PIPELINE).strategy
     predicted, measured = summary["predictions"][0]["stages"][1], summary["stages"][1]["memory"]

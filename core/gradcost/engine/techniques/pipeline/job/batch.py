@@ -21,6 +21,11 @@ class Unsplit(Part[Pipeline]):
 
     builds_on_host = True
 
+    @property
+    def retains_graph(self) -> bool:  # type: ignore[override]
+        """The weights' gradients are taken later, from the same graph."""
+        return self.section.schedule == "zero-bubble"
+
     def prepare(self, step: Step) -> None:
         workload = step.workload
         step.workload = replace(workload, inputs=as_called(workload.model, workload.inputs))
