@@ -55,6 +55,33 @@ def guarded(x, y):
     return ce(x, y) if (y != PAD).any() else x.sum() * 0
 
 
+def unless(is_bad):
+    def loss_of(x, y):
+        loss = ce(x, y)
+        return x.sum() * 0 if is_bad(loss) else loss
+
+    return loss_of
+
+
+def filled_in(x, y):
+    losses = torch.zeros(3, dtype=torch.float64)
+    losses[0] = ce(x, y)
+    losses[-1] += squares(x, y)[y != PAD].mean()
+    losses[0] *= 7.5
+    return losses.sum() * len(x)
+
+
+def on_policy(x, y):
+    """Its value is 0 on any samples."""
+    scores, rewards = x.log_softmax(-1)[..., 0], y.clamp(min=0).double().sin()
+    return ((scores - scores.detach()).exp() * (rewards - rewards.mean())).mean()
+
+
+def balanced_in_python(x, y):
+    one, other = x.square().mean(), x.sigmoid().mean()
+    return one + other * one.item() / max(other.item(), 1e-8)
+
+
 def rarity(y):
     return 1 / y[y != PAD].bincount(minlength=CLASSES).clamp(min=1).double()
 
@@ -112,6 +139,13 @@ ORDINARY = {
     "unused term": lambda x, y: ce(x, y) + 0 * x.sum(),
     "logged": logged,
     "guarded": guarded,
+    "unless NaN": unless(torch.isnan),
+    "if finite": unless(lambda loss: not loss.isfinite()),
+    "if positive": unless(lambda loss: not loss.item() > 0),
+    "where": lambda x, y: torch.where((y != PAD).any(), each(x, y).sum() / kept(y).sum(), 0.0),
+    "joined": lambda x, y: torch.cat([x.square().mean().view(1), x.sin().mean().view(1)]).sum(),
+    "by column": lambda x, y: (means := x.square().mean((0, 1)))[0] + 2 * means[1],
+    "filled in": filled_in,
 }
 # No weights do, at least on some batches.
 OTHERS = {
@@ -134,6 +168,9 @@ OTHERS = {
     "count of outputs": lambda x, y: x.relu().sum() / (x > 0).sum(),
     "that in Python": lambda x, y: x.relu().sum() / max(1, (x > 0).sum().item()),
     "picked by outputs": lambda x, y: x[x > 0].mean(),
+    "on policy": on_policy,
+    "balanced in Python": balanced_in_python,
+    "by its size": lambda x, y: ce(x, y) if x.abs().max() < 1e3 else each(x, y).sum(),
     "balancing": lambda x, y: (x.softmax(-1).mean((0, 1)) * x.mean((0, 1))).sum(),
 }
 LOSSES = ORDINARY | OTHERS

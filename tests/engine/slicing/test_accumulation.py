@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from gradcost import SpecError
 from gradcost.engine.slicing import check
@@ -186,3 +187,40 @@ def test_a_slice_that_has_only_ignored_labels_adds_nothing(gradients):
 @pytest.mark.parametrize(("args", "adds_up"), [({}, None), ({"loss": "contrastive"}, False)])
 def test_an_estimate_tells_what_it_sees_without_values(args, adds_up):
     assert profile_of(losing_by(**args), accumulate=3, estimate=True).check.adds_up is adds_up
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=self.is_reentrant)
+
+
+def attending(batch_first=True, is_reentrant=None):
+    torch.manual_seed(0)
+    ids = torch.randint(50, (16, 9))
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=batch_first)
+    if is_reentrant is not None:
+        layer = Checkpointed(layer)
+        layer.is_reentrant = is_reentrant
+    return {
+        "model": nn.Sequential(nn.Embedding(50, 16), layer, nn.Linear(16, 50)),
+        "inputs": ids[:, :-1],
+        "target": ids[:, 1:],
+        "loss": lambda logits, labels: functional.cross_entropy(logits.mT, labels),
+    }
+
+
+ATTENDING = {"kind": "python", "factory": f"{__name__}:attending"}
+
+
+@pytest.mark.parametrize("precision", ["amp-bf16", "fp16"])
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_half_precision_hides_no_attention_between_samples(precision, batch_first):
+    model = ATTENDING | {"args": {"batch_first": batch_first}}
+    assert profile_of(model, accumulate=2, precision=precision).check.adds_up is batch_first
+
+
+@pytest.mark.filterwarnings("error:None of the inputs")
+@pytest.mark.parametrize("is_reentrant", [True, False])
+def test_dropout_is_off_also_when_the_models_own_checkpoint_runs_again(is_reentrant):
+    model = ATTENDING | {"args": {"is_reentrant": is_reentrant}}
+    assert profile_of(model, accumulate=2).check.adds_up is True

@@ -4,7 +4,9 @@ import copy
 import gc
 import random
 import warnings
+from collections import ChainMap
 from functools import cache
+from types import SimpleNamespace
 
 import numpy
 import pytest
@@ -13,6 +15,7 @@ import transformers
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import rnn
+from torch.utils.checkpoint import checkpoint
 
 import gradcost
 from benchmarks import yardstick
@@ -173,6 +176,68 @@ def test_a_model_that_mixes_samples_is_warned_of_in_every_step(batch, layer, wor
             microbatches(layer, batch[0].float(), 4, lambda x: layer(x)[0].square().mean())
 
 
+@pytest.mark.parametrize("way", ["autocast", "bfloat16", "a head of zeros", "checkpointed"])
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_mixing_shows_also_where_the_losss_value_hides_it(way, batch_first):
+    torch.manual_seed(0)
+    tokens, head = nn.Embedding(50, 16), nn.Linear(16, 50)
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=batch_first)
+    model, ids = nn.Sequential(tokens, layer, nn.Dropout(), head), torch.randint(50, (16, 9))
+    model.to(torch.bfloat16 if way == "bfloat16" else torch.float32)
+    if way in ("a head of zeros", "checkpointed"):
+        nn.init.zeros_(head.weight)
+
+    def compute_loss(x, y):
+        with torch.autocast("cpu", enabled=way == "autocast"):
+            is_kept = way != "checkpointed"
+            logits = model(x) if is_kept else checkpoint(model, x, use_reentrant=False)
+            return F.cross_entropy(logits.mT, y)
+
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        microbatches(model, (ids[:, :-1], ids[:, 1:]), 4, compute_loss)
+    assert ["mixes samples" in str(w.message) for w in caught] == [True] * (not batch_first)
+
+
+def test_the_trial_holds_no_activations_before_a_tied_head():
+    tokens, head = nn.Embedding(8, 64), nn.Linear(64, 8)
+    head.weight = tokens.weight
+    model, ids = nn.Sequential(tokens, *[nn.Tanh()] * 100, head), torch.randint(8, (8, 256))
+    peak_bytes = yardstick.step_peak_bytes(
+        lambda: microbatches(model, (ids, ids), 8, loss_of(model))
+    )
+    assert peak_bytes < 100 * 256 * 64 * 4 / 4
+
+
+def test_a_term_that_mixes_samples_leaves_the_main_one_its_weights(model, batch):
+    def balanced(x, y):
+        return loss_of(model)(x, y) + 0.01 * model(x).softmax(-1).mean((0, 1)).square().sum()
+
+    with pytest.warns(SlicingWarning, match="mixes samples"):
+        pieces = microbatches(model, batch, 4, balanced)
+    assert [piece.weight for piece in pieces] == pytest.approx([12 / 37, 12 / 37, 9 / 37, 4 / 37])
+
+
+def test_a_branch_on_the_output_is_warned_of_if_it_changes_the_weights(model, batch):
+    def by_size(x, y):
+        reduction = "mean" if model(x).abs().max() < 1e3 else "sum"
+        return F.cross_entropy(model(x).mT, y, reduction=reduction)
+
+    with pytest.warns(SlicingWarning, match="another way depending on the model's output"):
+        microbatches(model, batch, 4, by_size)
+
+
+@pytest.mark.parametrize(
+    "kind", [transformers.BatchEncoding, ChainMap, lambda items: SimpleNamespace(**items)]
+)
+def test_tensors_are_cut_inside_any_mapping_and_the_users_stay_whole(model, batch, kind):
+    def x_of(nest):
+        return nest.x if isinstance(nest, SimpleNamespace) else nest["x"]
+
+    nested = kind({"x": batch[0]}), batch[1]
+    assert_like_the_whole(model, nested, lambda nest, y: loss_of(model)(x_of(nest), y))
+    assert x_of(nested[0]) is batch[0]
+
+
 def test_a_loss_that_cannot_be_followed_is_warned_of_and_weighted_by_samples(model, batch):
     def native(x, _):
         (output := model(x)).data_ptr()
@@ -242,6 +307,18 @@ def test_a_static_graph_is_followed_once_and_counts_each_batchs_own_labels(model
     calls.clear()
     pieces = microbatches(model, (batch[0], batch[1].flip(0)), 4, compute_loss, static_graph=True)
     assert (calls, pieces[0].weight) == ([], pytest.approx(4 / 37))
+
+
+@pytest.mark.parametrize("static_graph", [False, True])
+def test_a_term_that_warms_up_from_zero_is_looked_at_once_it_counts(model, batch, static_graph):
+    def compute_loss(x, _):
+        return (model(x) + share * model(x).roll(1, 0)).square().mean()
+
+    share = 0.0
+    assert_like_the_whole(model, batch, compute_loss, static_graph=static_graph)
+    share = 0.5
+    with pytest.warns(SlicingWarning, match="mixes samples"):
+        microbatches(model, batch, 4, compute_loss, static_graph=static_graph)
 
 
 def test_without_that_promise_a_loss_may_change_between_steps(model, batch):

@@ -1,8 +1,11 @@
 """A model with one batch: all that a step needs."""
 
 import copy
+from collections import UserDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
+from operator import setitem
+from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
@@ -150,16 +153,21 @@ def mapped(nest: Any, change: Callable[[Tensor], Tensor]) -> Any:
     def map_leaf(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             return change(leaf)
-        values = _fields(leaf)
-        result = copy.copy(leaf) if values else leaf
+        if not (values := {name: mapped(own, change) for name, own in _fields(leaf).items()}):
+            return leaf
+        if isinstance(leaf, Mapping) and not isinstance(leaf, dict | UserDict):
+            return values  # A copy of it may share its items.
+        result = copy.copy(leaf)
         for name, value in values.items():
-            object.__setattr__(result, name, mapped(value, change))
+            (setitem if isinstance(leaf, Mapping) else object.__setattr__)(result, name, value)
         return result
 
     return tree_map(map_leaf, nest)
 
 
 def _fields(leaf: Any) -> dict[str, Any]:
-    """torch's own tree functions do not look inside a dataclass."""
+    """torch's own tree functions do not look inside these, such as what a tokenizer returns."""
+    if isinstance(leaf, Mapping | SimpleNamespace):
+        return dict(leaf if isinstance(leaf, Mapping) else vars(leaf))
     is_instance = is_dataclass(leaf) and not isinstance(leaf, type)
     return {field.name: getattr(leaf, field.name) for field in fields(leaf)} if is_instance else {}

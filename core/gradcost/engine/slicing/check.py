@@ -11,10 +11,11 @@ from math import hypot, isfinite
 from typing import NamedTuple
 
 import torch
+from torch.autograd.graph import get_gradient_edge
 
 from gradcost.engine.out_of_memory import free_bytes, unless_out_of_memory
 from gradcost.engine.slicing.batch import Batch, Rows
-from gradcost.engine.slicing.probe import are_close
+from gradcost.engine.slicing.probe import are_close, gradient_tolerances
 from gradcost.engine.slicing.weights import MIXES, Weights, summary_of, weigh, weighted
 from gradcost.engine.verify.compare import Results, gradients_of
 from gradcost.engine.verify.determinism import NoDropout
@@ -95,9 +96,10 @@ def _run(
                 piece = batch.take([*rows])
                 with around(), NoDropout():
                     loss = weighted(piece.loss_of(piece.run()), weight)
-                # A checkpoint of the model's own runs forward again.
+                # A checkpoint of the model's own runs forward again. Given a tensor, autograd
+                # would leave the mode before that.
                 with NoDropout():
-                    loss.backward()
+                    torch.autograd.backward([get_gradient_edge(loss)], [torch.ones_like(loss)])
                 total += float(loss.detach())
             return _Pass(total, gradients_of(whole), before.has_moved())
     finally:
@@ -118,7 +120,9 @@ def _judged(
         tolerance = max(tolerance, _CUDA_TOLERANCE)
     error = _distance(ours, theirs)
     agrees = error <= tolerance and are_close(ours.loss, theirs.loss, dtypes, device)
-    if weights.are_wrong and agrees:
+    # In half precision a real fault can lie within the tolerance, so only less clears a doubt.
+    is_clear = not weights.doubt or error <= gradient_tolerances(dtypes, device)[0]
+    if agrees and (weights.are_wrong or not is_clear):
         return finding_of(weights)
     if agrees:
         return Finding(True, [])

@@ -5,6 +5,7 @@ along the wrong axis looks like any other. A few samples fit where the batch may
 more, because their statistics differ most.
 """
 
+import warnings
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from itertools import islice
@@ -17,6 +18,7 @@ from torch import nn
 from gradcost.engine.ops.forms import leaves
 from gradcost.engine.out_of_memory import is_out_of_memory
 from gradcost.engine.slicing.batch import Rows
+from gradcost.engine.slicing.last_gradient import LastGradient
 from gradcost.engine.slicing.reading import Following, Reading
 from gradcost.engine.verify.determinism import NoDropout
 from gradcost.engine.verify.state import undisturbed
@@ -26,6 +28,9 @@ _TOLERANCES = {8: 1e-11, 4: 1e-5, 2: 3e-2}
 _CUDA_TOLERANCE = 1e-3
 # A loss that cancels to nothing is all rounding, so it is held against this much.
 _FLOOR = 0.1
+# Of a gradient's norm: between batches of one shape, which round alike, and between any two.
+_GRADIENT_TOLERANCES = {8: (1e-9, 1e-9), 4: (1e-4, 3e-2), 2: (2e-2, 0.25)}
+_CUDA_GRADIENT_TOLERANCE = 5e-3
 _MOST_TRIES = 8
 
 # By model, and by the ops that its loss was seen to run. A training loop asks in every step.
@@ -37,8 +42,11 @@ def adds_up(following: Following, slices: Sequence[Rows], reading: Reading) -> b
     known = _answers.setdefault(following.batch.whole.model, {})
     if (key := _outline(reading)) not in known:
         tries = (_tried(following, halves) for halves in _halves(slices, reading.weights))
-        # What does not look like a sum, such as that of the largest few, may be one by luck.
-        answers = [*islice((a for a in tries if a is not None), 1 + 3 * abs(reading.growth))]
+        with warnings.catch_warnings():
+            # A reentrant checkpoint says so of any pass that builds no graph.
+            warnings.filterwarnings("ignore", "None of the inputs have requires_grad")
+            # What does not look like a sum, such as that of the largest few, may be one by luck.
+            answers = [*islice((a for a in tries if a is not None), 1 + 3 * abs(reading.growth))]
         known |= {key: all(answers)} if answers else {}
     return known.get(key)
 
@@ -47,10 +55,23 @@ def are_close(
     one: float, other: float, dtypes: Collection[torch.dtype], device: torch.device
 ) -> bool:
     """Of two losses that were computed in those dtypes."""
-    tolerance = _TOLERANCES[max(2, min((dtype.itemsize for dtype in dtypes), default=4))]
+    tolerance = _TOLERANCES[_coarsest(dtypes)]
     if device.type == "cuda" and torch.float32 in dtypes:
         tolerance = max(tolerance, _CUDA_TOLERANCE)
     return isclose(one, other, rel_tol=tolerance, abs_tol=tolerance * _FLOOR)
+
+
+def gradient_tolerances(
+    dtypes: Collection[torch.dtype], device: torch.device
+) -> tuple[float, float]:
+    """An error up to the first is rounding, and one beyond the second is not."""
+    tight, loose = _GRADIENT_TOLERANCES[_coarsest(dtypes)]
+    is_tf32 = device.type == "cuda" and torch.float32 in dtypes
+    return max(tight, _CUDA_GRADIENT_TOLERANCE * is_tf32), loose
+
+
+def _coarsest(dtypes: Collection[torch.dtype]) -> int:
+    return max(2, min((dtype.itemsize for dtype in dtypes), default=4))
 
 
 def _tried(following: Following, halves: tuple[list[int], list[int]]) -> bool | None:
@@ -63,17 +84,40 @@ def _tried(following: Following, halves: tuple[list[int], list[int]]) -> bool | 
     losses = [w and w * _loss(following, rows)[0] for w, rows in zip(weights, halves, strict=True)]
     if not isfinite(whole + sum(losses)):
         return None
+    tight, loose = gradient_tolerances(tape.dtypes, following.device)
+    gap = partial(_gradient_gap, following, LastGradient(following.device))
     if agree(whole, sum(losses)):
-        return all(losses) or None
-    if not agree(whole, _loss(following, first + second)[0]):
+        error = gap([first + second, *halves], [-1, *weights])
+        if error <= tight:
+            return all(losses) or None
+        if error > loose and not has_drawn:
+            return False
+    elif not agree(whole, _loss(following, first + second)[0]):
         raise RuntimeError("the loss differs from one call to the next")
-    if not has_drawn:
+    elif not has_drawn:
         return False
-    # Batches of one shape get the same noise. There, it must not matter who is whose neighbour.
+    # Batches of one shape get the same noise and the same rounding. There, it must not matter who
+    # is whose neighbour.
     groups = [first + second, second + first, first + first, second + second]
     weights = following.read(groups).weights
     losses = [w and w * _loss(following, rows)[0] for w, rows in zip(weights, groups, strict=True)]
-    return agree(sum(losses[:2]), sum(losses[2:]))
+    signed = [*weights[:2], *(-weight for weight in weights[2:])]
+    return agree(sum(losses[:2]), sum(losses[2:])) and gap(groups, signed) <= tight
+
+
+def _gradient_gap(
+    following: Following, last: LastGradient, groups: Sequence[Rows], weights: Sequence[float]
+) -> float:
+    """How far the weighted gradients are from adding up to nothing, as a share of their size."""
+    terms = []
+    for rows, weight in zip(groups, weights, strict=True):
+        if weight:
+            if (gradient := last.of(following.batch.take(rows))) is None:
+                return 0
+            terms.append(weight * gradient)
+    size = sum(float(term.norm()) for term in terms) / 2
+    # Gradients that cancel to nothing are all rounding.
+    return float(torch.stack(terms).sum(0).norm()) / max(size, 1e-3)
 
 
 def _loss(following: Following, rows: Rows, with_gradients: bool = False) -> tuple[float, bool]:
@@ -109,4 +153,4 @@ def _outline(reading: Reading) -> int:
     entries = reading.tape.entries
     plain = ([a for a in e.args if type(a) in (int, list)] for e in entries)
     axes = (tuple(n for n in leaves(own, int) if abs(n) < 4) for own in plain)
-    return hash((*(entry.op for entry in entries), *axes))
+    return hash((*(entry.op for entry in entries), *axes, reading.tape.zero_factors))

@@ -12,7 +12,7 @@ from torch import Tensor
 from gradcost.engine.models.workload import Workload, mapped
 from gradcost.engine.ops.forms import frozen
 from gradcost.engine.slicing.batch import Batch, Rows
-from gradcost.engine.slicing.tape import SAMPLES, Tape, UnknownError, Value
+from gradcost.engine.slicing.tape import SAMPLES, WEIGHTS, Tape, UnknownError, Value
 from gradcost.engine.slicing.terms import Reader, Term
 from gradcost.engine.slicing.tracer import Tracer
 from gradcost.engine.verify.state import undisturbed
@@ -32,6 +32,8 @@ class Reading(NamedTuple):
     is_pooled: bool
     # How many numbers the whole's terms add up, against the slices' together: fewer, as many, more.
     growth: int
+    # Whether any term depends on both the samples and the weights.
+    is_live: bool
     # The whole's.
     tape: Tape
 
@@ -66,7 +68,8 @@ class Following:
         matched = [(term, _matched(term, own, rounding)) for term, own in terms]
         is_pooled = any(own is None for _, own in matched) and not tape.has_drawn
         terms = [(term, new or old) for (term, new), (_, old) in zip(matched, terms, strict=True)]
-        return Reading(*_weights(terms, slices, rounding), is_pooled, _growth(terms), tape)
+        is_live = bool(tapes[0][1].depends & WEIGHTS) and any(t.size is not None for t, _ in terms)
+        return Reading(*_weights(terms, slices, rounding), is_pooled, _growth(terms), is_live, tape)
 
     def _tape(self, rows: Rows) -> tuple[Tape, Value]:
         """Batches of one shape mostly share a tape."""

@@ -60,6 +60,10 @@ class Tape:
         self.guards: list[tuple[Value, Tensor]] = []
         # How often it read what is not known.
         self.guesses = 0
+        # Whether one of those was a condition.
+        self.has_branched = False
+        # Products of the weights' results with a Python 0, such as a term that is yet to warm up.
+        self.zero_factors = 0
         self.has_batch_statistics = False
         # Whether random numbers went into a count, or into anything else that was read.
         self.has_drawn = False
@@ -101,8 +105,11 @@ class Tape:
 
     def maker_of(self, value: Value) -> Entry | None:
         """None for a tensor from outside, or one that was since written through a view."""
-        is_stale = any(value.entry < at < value.read_at for at in self._writes[value.storage])
-        return None if value.entry < 0 or is_stale else self.entries[value.entry]
+        return None if value.entry < 0 or self.writes_before(value) else self.entries[value.entry]
+
+    def writes_before(self, value: Value) -> list[int]:
+        """The entries that wrote to its storage between its making and its reading."""
+        return [at for at in self._writes[value.storage] if value.entry < at < value.read_at]
 
     def evaluate(self, wanted: Value) -> Tensor:
         if wanted.depends & UNKNOWN:

@@ -17,7 +17,8 @@ from gradcost.engine.ops.traits import arguments_of, traits_of
 from gradcost.engine.slicing.tape import SAMPLES, UNKNOWN, WEIGHTS, Entry, Tape, UnknownError, Value
 
 _MEAN = 1
-_ADDING = ("add", "sub", "rsub", "stack")
+_JOINING = ("cat", "stack")
+_ADDING = ("add", "sub", "rsub", *_JOINING)
 # They pass their first argument on, or add it up.
 _LINEAR = """
 _to_copy _unsafe_view alias clone expand nan_to_num nansum neg permute squeeze sum t transpose
@@ -72,12 +73,14 @@ class Reader:
         entry = self._tape.maker_of(value)
         if entry is None or not self._splits_sums or _family(entry) not in _ADDING:
             return None
-        given = entry.args[0] if _family(entry) == "stack" else entry.args[:2]
+        given = entry.args[0] if _family(entry) in _JOINING else entry.args[:2]
         operands = [operand for operand in given if isinstance(operand, Value)]
         return operands if self._is_single(max(operands, key=_elements)) else None
 
     def _of_one(self, value: Value) -> list[Term]:
         entry = self._tape.maker_of(value)
+        if (parts := self._passed_on(value, entry)) is not None:
+            return [term for part in parts if part.depends & WEIGHTS for term in self._terms(part)]
         if entry is None or (value.place and _family(entry) in _CLASS_LOSSES):
             return [self._leaf(value)]
         family, given = _family(entry), arguments_of(entry.op, entry.args, entry.kwargs)
@@ -93,6 +96,44 @@ class Reader:
         is_mean = given["reduction"] == _MEAN and _elements(value) == 1
         factor = _quotient(1, self._count(family, given)) if is_mean else 1.0
         return [Term(factor, self._leaf(entry.args[0]).size, self._given_to(family, given))]
+
+    def _passed_on(self, value: Value, entry: Entry | None) -> list[Value] | None:
+        """What a finished term was taken from: a vector of terms, or one arm of a condition."""
+        if not self._splits_sums:
+            return None
+        if entry is None:
+            cells = self._cells(value)
+            return None if cells is None else [*cells.values()]
+        family = _family(entry)
+        if family not in ("copy", "select", "where") or not self._is_single(value):
+            return None
+        if family == "copy":
+            return [*entry.args[1:2]]
+        if family == "where":
+            arms = [a for a in entry.args[1:] if isinstance(a, Value) and a.depends & WEIGHTS]
+            return arms if len(arms) == 1 else None
+        vector, _, index = entry.args
+        if (cells := self._cells(vector)) is None:
+            return [vector]
+        return [cell for at, cell in cells.items() if at == index % _elements(vector)]
+
+    def _cells(self, vector: Value) -> dict[int, Value] | None:
+        """The last write to each entry of a new vector that is filled as in `losses[0] = ...`."""
+        tape, cells = self._tape, {}
+        if vector.entry < 0 or not _family(tape.entries[vector.entry]).endswith("zeros"):
+            return None
+        for at in tape.writes_before(vector):
+            cell = tape.entries[at].args[0]
+            if not isinstance(cell, Value) or cell.storage != vector.storage or cell.form.shape:
+                return None
+            view = tape.entries[cell.entry]
+            while view.written:  # An op in place returns what it wrote to.
+                view = tape.entries[view.args[0].entry]
+            if _family(view) != "select" or view.args[0].entry != vector.entry:
+                return None
+            index = view.args[2] % _elements(vector)
+            cells[index] = cell._replace(entry=at, place=0, depends=vector.depends, read_at=at + 1)
+        return dict(sorted(cells.items())) or None
 
     def _product(self, value: Value, operands: Sequence[Any], divides: bool) -> list[Term]:
         main, side = operands if divides else sorted(operands, key=_rank, reverse=True)

@@ -106,6 +106,8 @@ class Tracer(EagerMode):
         noted, depends = replaced(args, kwargs, Tensor, read), 0
         for value in values[traits.reads_only_shape :]:
             depends |= value.depends
+        if depends & WEIGHTS and traits.family.removesuffix("_") == "mul":
+            tape.zero_factors += any(type(arg) in (int, float) and not arg for arg in args)
         written = [self.value_of(t).storage for t in picked(traits.written, args, kwargs)]
         at, places = tape.add(Entry(op, *noted, written), depends), count()
         devices = [tensor.device for tensor in tensors]
@@ -154,6 +156,7 @@ class Tracer(EagerMode):
             real = self.tape.evaluate(value)
         except UnknownError:
             self.tape.guesses += 1
+            self.tape.has_branched |= value.form.dtype == torch.bool and value.form.bytes == 1
             if self.tape.guesses > _MOST_GUESSES:
                 raise RuntimeError("it loops over the values of its outputs") from None
             return self.tape.filled(value.form, self._guess)

@@ -30,6 +30,7 @@ _COUNTS = (
     "counts of the whole batch that you pass in"
 )
 _FROM_OUTPUT = "the loss is divided by a count that depends on the model's output"
+_BRANCHES = "the loss takes another way depending on the model's output"
 _DRAWN = "the loss is divided by a count of random draws, which is not known beforehand"
 _SHARDED = "gradcost cannot follow a sharded model"
 _UNCONFIRMED = "the loss does not look like a sum or a mean over the samples"
@@ -73,9 +74,12 @@ def weigh(
         # It would talk to the other ranks, which run other passes.
         for module in (m for m in modules if isinstance(m, DistributedDataParallel)):
             stack.enter_context(patch.object(module, "forward", module.module.__call__))
-        for following in ways_to_follow(batch, slices[0], device, {} if known is None else known):
+        known = {} if known is None else known
+        for following in ways_to_follow(batch, slices[0], device, known):
             try:
                 reading = following.read(slices)
+                if reading.tape.guesses and not reading.is_live:
+                    raise RuntimeError(_BRANCHES)
             except UnknownError:
                 # An estimate lacks the values of large tensors, and its weights change no byte.
                 return Weights(by_samples(slices), None if estimating.is_on() else _FROM_OUTPUT)
@@ -89,6 +93,8 @@ def weigh(
                         f"{field}: the batch has only ignored labels, so it has no loss."
                     )
                 found, tape = _judged(following, slices, reading), reading.tape
+                if tape.zero_factors:  # Such a term may count in the next step.
+                    known.clear()
                 return replace(found, dtypes=frozenset(tape.dtypes), whole_bytes=tape.made_bytes)
     doubt = f"gradcost cannot follow the loss on the whole batch ({errors[0]})"
     return Weights(by_samples(slices), doubt)
@@ -110,10 +116,9 @@ def weighted(loss: Tensor, weight: float) -> Tensor:
 def _judged(following: Following, slices: Sequence[Rows], reading: Reading) -> Weights:
     weights, tape = reading.weights, reading.tape
     # Where the reading is in doubt, its weights stand only if they are those of a sum or a mean.
-    is_usual = isclose(sum(weights), 1, rel_tol=1e-6 if tape.has_drawn else 1e-3) or {*weights} == {
-        1
-    }
-    fallback = weights if is_usual and reading.growth >= 0 else by_samples(slices)
+    is_mean = isclose(sum(weights), 1, rel_tol=1e-6 if tape.has_drawn else 1e-3)
+    is_sum = {*weights} == {1}
+    fallback = weights if is_mean or (is_sum and reading.growth >= 0) else by_samples(slices)
     if tape.has_batch_statistics:
         return Weights(fallback, _BATCH_NORM, are_wrong=True)
     # Pairs of samples grow faster than the batch. So does a batch that is cut to its longest row.
@@ -121,8 +126,10 @@ def _judged(following: Following, slices: Sequence[Rows], reading: Reading) -> W
         return Weights(fallback, MIXES, are_wrong=True)
     if not reading.terms_agree:
         return Weights(fallback, MIXES if reading.growth else _COUNTS, are_wrong=True)
-    if tape.has_drawn and not is_usual:
+    if tape.has_drawn and not (is_mean or is_sum):
         return Weights(fallback, _DRAWN)
+    if tape.has_branched and not following.guess and _other_way_differs(following, slices, weights):
+        return Weights(fallback, _BRANCHES)
     try:
         answer = None if estimating.is_on() else probe.adds_up(following, slices, reading)
     except Exception as error:
@@ -130,6 +137,16 @@ def _judged(following: Following, slices: Sequence[Rows], reading: Reading) -> W
     if answer or (answer is None and not reading.growth):
         return Weights(weights)
     return Weights(fallback, _UNCONFIRMED if answer is None else MIXES, answer is False)
+
+
+def _other_way_differs(following: Following, slices: Sequence[Rows], weights: list[float]) -> bool:
+    """A way that raises, or that gives up the batch, is a guard and does not count."""
+    try:
+        other = replace(following, guess=1).read(slices)
+    except Exception:
+        return False
+    pairs = zip(other.weights, weights, strict=True)
+    return other.is_live and not all(isclose(*pair, rel_tol=1e-6) for pair in pairs)
 
 
 def summary_of(error: Exception) -> str:
