@@ -296,6 +296,14 @@ def test_finding_the_weights_holds_far_less_than_the_whole_batch():
     assert peak_bytes < 256 * 6 * 4096 * 4 / 16
 
 
+def test_finding_the_weights_makes_no_copy_of_large_targets():
+    model, x, y = nn.Linear(4, 4096), torch.randn(2048, 4), torch.randn(2048, 4096)
+    peak_bytes = yardstick.step_peak_bytes(
+        lambda: microbatches(model, (x, y), 32, lambda x, y: F.mse_loss(model(x), y))
+    )
+    assert peak_bytes < y.nbytes / 16
+
+
 def test_a_static_graph_is_followed_once_and_counts_each_batchs_own_labels(model, batch):
     calls = []
 

@@ -22,6 +22,7 @@ Tapes = dict[object, list[tuple[Tape, Value]]]
 
 _MOST_SHAPES = 64
 _MOST_WAYS = 4
+_MOST_CHUNKS, _LEAST_CHUNK = 256, 2**15
 
 
 class Reading(NamedTuple):
@@ -135,12 +136,15 @@ def _matched(whole: Term, parts: list[Term], rounding: float) -> list[Term] | No
         return parts
     with suppress(UnknownError):
         for ours, *theirs in zip(whole.given, *(part.given for part in parts), strict=True):
+            # In whatever order they lie.
+            sliced = sum(_squares(given.values()) for given in theirs)
+            if isclose(_squares(ours.values()), sliced, rel_tol=rounding):
+                continue
+            if not ours.power:
+                return None
             every, *own = (g.values().flatten().nan_to_num(0, 0, 0) for g in (ours, *theirs))
             lengths = [len(values) for values in own]
-            # In whatever order they lie.
-            if isclose(_squares(every), sum(map(_squares, own)), rel_tol=rounding):
-                continue
-            if not ours.power or sum(lengths) != len(every):
+            if sum(lengths) != len(every):
                 return None
             pairs = [*zip(own, every.split(lengths), strict=True)]
             ratios = [(_squares(a) / (_squares(b) or 1)) ** 0.5 or 1.0 for a, b in pairs]
@@ -157,7 +161,10 @@ def _matched(whole: Term, parts: list[Term], rounding: float) -> list[Term] | No
 
 
 def _squares(values: Tensor) -> float:
-    return float(values.cpu().double().square().sum())
+    """A few rows at a time, since a whole batch's targets may be large."""
+    rows = torch.atleast_1d(values)
+    chunks = rows.chunk(min(_MOST_CHUNKS, 1 + rows.numel() // _LEAST_CHUNK))
+    return sum(float(c.cpu().double().nan_to_num(0, 0, 0).square_().sum()) for c in chunks)
 
 
 def _weights(terms: _Terms, slices: Sequence[Rows], rounding: float) -> tuple[list[float], bool]:
