@@ -15,7 +15,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from gradcost.engine.out_of_memory import free_bytes, unless_out_of_memory
 from gradcost.engine.slicing.batch import Batch, Rows
-from gradcost.engine.slicing.probe import are_close, gradient_tolerances
+from gradcost.engine.slicing.tolerances import LEAST_NORM, tolerances_of
 from gradcost.engine.slicing.weights import MIXES, Weights, summary_of, weigh, weighted
 from gradcost.engine.verify.compare import Results, gradients_of
 from gradcost.engine.verify.determinism import NoDropout
@@ -23,10 +23,6 @@ from gradcost.engine.verify.state import undisturbed
 
 Around = Callable[[], AbstractContextManager[object]]
 
-# Of the gradients' norm, by the bytes of the coarsest float. Another batch size rounds differently,
-# and that can tip a ReLU, so single entries cannot be compared.
-_TOLERANCES = {8: 1e-9, 4: 1e-3, 2: 0.25}
-_CUDA_TOLERANCE = 3e-2
 # The share of the free memory that the whole batch may take. The rest is for gaps and libraries.
 _USABLE = 0.7
 _UNCHECKED = "The slices were not held against the whole batch, because {}."
@@ -115,13 +111,11 @@ def _judged(
     again: Callable[[], _Pass],
 ) -> Finding:
     dtypes = weights.dtypes | {gradient.dtype for gradient in ours.gradients.values()}
-    tolerance = _TOLERANCES[max(2, min(dtype.itemsize for dtype in dtypes or [torch.float32]))]
-    if device.type == "cuda" and torch.float32 in dtypes:
-        tolerance = max(tolerance, _CUDA_TOLERANCE)
-    error = _distance(ours, theirs)
-    agrees = error <= tolerance and are_close(ours.loss, theirs.loss, dtypes, device)
+    allowed, error = tolerances_of(dtypes, device), _distance(ours, theirs)
+    tolerance = allowed.all_gradients
+    agrees = error <= tolerance and allowed.losses_agree(ours.loss, theirs.loss)
     # In half precision a real fault can lie within the tolerance, so only less clears a doubt.
-    is_clear = not weights.doubt or error <= gradient_tolerances(dtypes, device)[0]
+    is_clear = not weights.doubt or error <= allowed.same_shape
     if agrees and (weights.are_wrong or not is_clear):
         return finding_of(weights)
     if agrees:
@@ -145,5 +139,4 @@ def _distance(ours: _Pass, theirs: _Pass) -> float:
         one, other = (own.gradients.get(name, torch.zeros(())).double() for own in (ours, theirs))
         errors.append(float((one - other).norm()))
         sizes.append(float(other.norm()))
-    # Gradients that cancel to nothing are all rounding.
-    return hypot(*errors) / max(hypot(*sizes), 1e-3)
+    return hypot(*errors) / max(hypot(*sizes), LEAST_NORM)

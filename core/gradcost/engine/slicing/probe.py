@@ -6,10 +6,10 @@ more, because their statistics differ most.
 """
 
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice
-from math import isclose, isfinite
+from math import isfinite
 from weakref import WeakKeyDictionary
 
 import torch
@@ -20,17 +20,10 @@ from gradcost.engine.out_of_memory import is_out_of_memory
 from gradcost.engine.slicing.batch import Rows
 from gradcost.engine.slicing.last_gradient import LastGradient
 from gradcost.engine.slicing.reading import Following, Reading
+from gradcost.engine.slicing.tolerances import LEAST_NORM, tolerances_of
 from gradcost.engine.verify.determinism import NoDropout
 from gradcost.engine.verify.state import undisturbed
 
-# By the bytes of the coarsest float. A GPU may multiply float32 numbers with 10 bits.
-_TOLERANCES = {8: 1e-11, 4: 1e-5, 2: 3e-2}
-_CUDA_TOLERANCE = 1e-3
-# A loss that cancels to nothing is all rounding, so it is held against this much.
-_FLOOR = 0.1
-# Of a gradient's norm: between batches of one shape, which round alike, and between any two.
-_GRADIENT_TOLERANCES = {8: (1e-9, 1e-9), 4: (1e-4, 3e-2), 2: (2e-2, 0.25)}
-_CUDA_GRADIENT_TOLERANCE = 5e-3
 _MOST_TRIES = 8
 
 # By model, and by the ops that its loss was seen to run. A training loop asks in every step.
@@ -51,46 +44,23 @@ def adds_up(following: Following, slices: Sequence[Rows], reading: Reading) -> b
     return known.get(key)
 
 
-def are_close(
-    one: float, other: float, dtypes: Collection[torch.dtype], device: torch.device
-) -> bool:
-    """Of two losses that were computed in those dtypes."""
-    tolerance = _TOLERANCES[_coarsest(dtypes)]
-    if device.type == "cuda" and torch.float32 in dtypes:
-        tolerance = max(tolerance, _CUDA_TOLERANCE)
-    return isclose(one, other, rel_tol=tolerance, abs_tol=tolerance * _FLOOR)
-
-
-def gradient_tolerances(
-    dtypes: Collection[torch.dtype], device: torch.device
-) -> tuple[float, float]:
-    """An error up to the first is rounding, and one beyond the second is not."""
-    tight, loose = _GRADIENT_TOLERANCES[_coarsest(dtypes)]
-    is_tf32 = device.type == "cuda" and torch.float32 in dtypes
-    return max(tight, _CUDA_GRADIENT_TOLERANCE * is_tf32), loose
-
-
-def _coarsest(dtypes: Collection[torch.dtype]) -> int:
-    return max(2, min((dtype.itemsize for dtype in dtypes), default=4))
-
-
 def _tried(following: Following, halves: tuple[list[int], list[int]]) -> bool | None:
     first, second = halves
     weights, *_, tape = following.read(halves)
     if not any(weights):
         return None
-    agree = partial(are_close, dtypes=tape.dtypes, device=following.device)
+    allowed = tolerances_of(tape.dtypes, following.device)
+    agree = allowed.losses_agree
     whole, has_drawn = _loss(following, first + second)
     losses = [w and w * _loss(following, rows)[0] for w, rows in zip(weights, halves, strict=True)]
     if not isfinite(whole + sum(losses)):
         return None
-    tight, loose = gradient_tolerances(tape.dtypes, following.device)
     gap = partial(_gradient_gap, following, LastGradient(following.device))
     if agree(whole, sum(losses)):
         error = gap([first + second, *halves], [-1, *weights])
-        if error <= tight:
+        if error <= allowed.same_shape:
             return all(losses) or None
-        if error > loose and not has_drawn:
+        if error > allowed.any_shape and not has_drawn:
             return False
     elif not agree(whole, _loss(following, first + second)[0]):
         raise RuntimeError("the loss differs from one call to the next")
@@ -102,7 +72,7 @@ def _tried(following: Following, halves: tuple[list[int], list[int]]) -> bool | 
     weights = following.read(groups).weights
     losses = [w and w * _loss(following, rows)[0] for w, rows in zip(weights, groups, strict=True)]
     signed = [*weights[:2], *(-weight for weight in weights[2:])]
-    return agree(sum(losses[:2]), sum(losses[2:])) and gap(groups, signed) <= tight
+    return agree(sum(losses[:2]), sum(losses[2:])) and gap(groups, signed) <= allowed.same_shape
 
 
 def _gradient_gap(
@@ -116,8 +86,7 @@ def _gradient_gap(
                 return 0
             terms.append(weight * gradient)
     size = sum(float(term.norm()) for term in terms) / 2
-    # Gradients that cancel to nothing are all rounding.
-    return float(torch.stack(terms).sum(0).norm()) / max(size, 1e-3)
+    return float(torch.stack(terms).sum(0).norm()) / max(size, LEAST_NORM)
 
 
 def _loss(following: Following, rows: Rows, with_gradients: bool = False) -> tuple[float, bool]:
