@@ -238,6 +238,14 @@ def test_tensors_are_cut_inside_any_mapping_and_the_users_stay_whole(model, batc
     assert x_of(nested[0]) is batch[0]
 
 
+def test_a_mapping_without_tensors_reaches_each_slice_as_it_is(model, batch):
+    options = ChainMap({"label_smoothing": 0.1})
+    pieces = microbatches(
+        model, (*batch, options), 4, lambda x, y, own: F.cross_entropy(model(x).mT, y, **own)
+    )
+    assert [piece.batch[2] is options for piece in pieces] == [True] * 4
+
+
 def test_a_loss_that_cannot_be_followed_is_warned_of_and_weighted_by_samples(model, batch):
     def native(x, _):
         (output := model(x)).data_ptr()

@@ -153,13 +153,15 @@ def mapped(nest: Any, change: Callable[[Tensor], Tensor]) -> Any:
     def map_leaf(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             return change(leaf)
-        if not (values := {name: mapped(own, change) for name, own in _fields(leaf).items()}):
+        if not tensors_in(leaf):
             return leaf
+        values = {name: mapped(own, change) for name, own in _fields(leaf).items()}
         if isinstance(leaf, Mapping) and not isinstance(leaf, dict | UserDict):
             return values  # A copy of it may share its items.
         result = copy.copy(leaf)
+        assign = setitem if isinstance(leaf, Mapping) else object.__setattr__
         for name, value in values.items():
-            (setitem if isinstance(leaf, Mapping) else object.__setattr__)(result, name, value)
+            assign(result, name, value)
         return result
 
     return tree_map(map_leaf, nest)
