@@ -1,6 +1,6 @@
 """What a run measured. `docs/profile.md` defines every number."""
 
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -9,7 +9,11 @@ from gradcost.spec import Spec
 FORMAT = 1
 
 Kind = Literal["module", "autograd", "op", "scope"]
-Phase = Literal["forward", "backward", "recompute", "curvature", "optimizer"]
+# Only a loop of the user's own has the last two.
+Phase = Literal[
+    "forward", "backward", "recompute", "curvature", "optimizer", "data", "communication"
+]
+Activity = Literal["compute", "data", "communication", "compile", "python"]
 # Under zero-bubble, `backward` gives the gradients of a part's inputs, and `weights` the rest.
 Task = Literal["forward", "recompute", "backward", "weights", "optimizer"]
 Category = Literal[
@@ -17,6 +21,10 @@ Category = Literal[
 ]
 
 CATEGORIES: tuple[Category, ...] = get_args(Category)
+
+T = TypeVar("T")
+# Left out where it is None, so that a profile from before the field is given out as it was stored.
+Omissible = Annotated[T | None, Field(exclude_if=lambda value: value is None)]
 
 
 class Value(BaseModel):
@@ -55,6 +63,8 @@ class Site(Value):
     source: str | None
     function: str | None
     bytes: int
+    # Of a leak: the list, attribute or graph that keeps it alive.
+    holder: Omissible[str] = None
 
 
 class Moment(Value):
@@ -64,6 +74,16 @@ class Moment(Value):
     phase: Phase
     live_bytes: int
     by_category: dict[Category, int]
+
+
+class FailedRequest(Value):
+    """The allocation at which a step ran out of memory."""
+
+    # None where it was not torch's allocator that failed.
+    bytes: int | None
+    source: str | None
+    # Counted from 1. The first step includes the script's set-up.
+    step: int
 
 
 class Memory(Value):
@@ -79,6 +99,26 @@ class Memory(Value):
     leak_bytes_per_step: int
     leak_sites: list[Site]
     resident_samples_bytes: list[int]
+    peak_by_phase: Omissible[dict[Phase, int]] = None
+    peak_samples_bytes: Omissible[list[int]] = None
+    garbage_bytes_per_step: Omissible[int] = None
+    garbage_sites: Omissible[list[Site]] = None
+    host_leak_bytes_per_step: Omissible[int] = None
+    host_leak_sites: Omissible[list[Site]] = None
+    # With it, the peak's figures are of the moment at which it failed.
+    failed_request: Omissible[FailedRequest] = None
+
+    @property
+    def highest_bytes(self) -> int:
+        """A step that was not recorded can have had a higher peak than `peak_bytes`."""
+        return max([self.peak_bytes, *(self.peak_samples_bytes or ())])
+
+
+class Rank(Value):
+    """One of several data-parallel processes."""
+
+    rank: int
+    memory: Memory
 
 
 class Time(Value):
@@ -89,6 +129,8 @@ class Time(Value):
     recorded_seconds: float | None
     # True for a pipeline with more stages than the machine has devices.
     simulated: bool = False
+    # They sum to `recorded_seconds`.
+    wall_seconds: Omissible[dict[Activity, float]] = None
 
 
 class Work(Value):
@@ -286,6 +328,8 @@ class Profile(Value):
     lines: dict[str, str] = {}
     # Of a job on a commit: the path in the repository of each source file that is the commit's.
     files: dict[str, str] = {}
+    # The top level has the fullest.
+    ranks: Omissible[list[Rank]] = None
 
     def __str__(self) -> str:
         # The default would print every function.

@@ -61,7 +61,9 @@ async def accept(context: Context, caller: Caller, spec: Spec, idempotency_key: 
 def check_code(context: Context, caller: Caller, spec: Spec) -> None:
     """Refuse code that the token may not send, that no worker will run, or that is missing."""
     if spec.needs_code:
-        require_code(context, caller, "A source bundle" if spec.source else "A python model")
+        require_code(
+            context, caller, "A source bundle" if spec.source else f"A {spec.model.kind} model"
+        )
     if spec.source:
         try:
             bundles.size(context.database, spec.source.bundle)

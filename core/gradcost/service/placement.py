@@ -42,7 +42,7 @@ class Demand(Value):
             device = "any"
         return cls(
             device=device,
-            needs_code=kind == "python" or "source" in spec,
+            needs_code=kind in ("python", "script") or "source" in spec,
             stages=fit_devices or (1 if spec["estimate"] else devices_of(spec)),
             library=_LIBRARY_OF.get(kind),
             memory_bytes=needs.get("memory") or 0,

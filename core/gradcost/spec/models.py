@@ -1,6 +1,8 @@
-"""The five ways to say which model a job measures."""
+"""The ways to say which model a job measures."""
 
 import re
+import shlex
+from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
@@ -31,6 +33,7 @@ _TASK_SYNONYMS = {
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]{0,95}/[A-Za-z0-9_][\w.-]{0,95}", re.ASCII)
 _LIBRARY_NAME = re.compile(r"\w[\w.-]{0,150}", re.ASCII)
 _FACTORY = re.compile(r"(.+\.py|\w+(\.\w+)*):\w+(\.\w+)*")
+_SHELL_WORDS = frozenset(["&&", "||", "|", ";", ">", ">>", "<", "2>&1"])
 _LOADS_WEIGHTS = re.compile(r"pretrained|^weights|checkpoint_path|cache_dir")
 
 
@@ -151,10 +154,42 @@ class PythonModel(Section):
         return self.factory.rpartition("/")[2]
 
 
+def _as_words(given: object) -> object:
+    if isinstance(given, str):
+        given = shlex.split(given)
+        for word in _SHELL_WORDS.intersection(given):
+            raise ValueError(f"has {word}, but no shell reads it. Write [bash, -c, '...'].")
+    if not isinstance(given, list | tuple):
+        return given
+    for index, word in enumerate(given):
+        # `1.10` and `no` have lost their spelling by now.
+        if type(word) not in (str, int):
+            raise RefusalError(f"was read as {brief(word)}, and not as text. Quote it.", index)
+    words = [str(word) for word in given]
+    return ["python", *words] if words and words[0].endswith(".py") else words
+
+
+class ScriptModel(Section):
+    kind: Literal["script"] = "script"
+    command: Annotated[
+        list[str], Field(min_length=1, max_length=10_000), BeforeValidator(_as_words)
+    ]
+
+    @property
+    def title(self) -> str:
+        """Its file or its module, which stay the same when a flag changes."""
+        words = self.command
+        named = (
+            w
+            for before, w in zip(["", *words], words, strict=False)
+            if before == "-m" or w.endswith((".py", ".sh"))
+        )
+        return PurePosixPath(next(named, words[0])).name or "script"
+
+
+_KINDS = (LayersModel, ZooModel, HfModel, TimmModel, TorchvisionModel, PythonModel, ScriptModel)
 Model = Annotated[
-    LayersModel | ZooModel | HfModel | TimmModel | TorchvisionModel | PythonModel,
+    LayersModel | ZooModel | HfModel | TimmModel | TorchvisionModel | PythonModel | ScriptModel,
     Field(discriminator="kind"),
-    BeforeValidator(
-        by_kind(LayersModel, ZooModel, HfModel, TimmModel, TorchvisionModel, PythonModel)
-    ),
+    BeforeValidator(by_kind(*_KINDS)),
 ]

@@ -8,7 +8,14 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, mo
 from gradcost.errors import SpecError
 from gradcost.spec.arguments import fault_of
 from gradcost.spec.document import check_document
-from gradcost.spec.models import LayersModel, Model, PythonModel, TimmModel, TorchvisionModel
+from gradcost.spec.models import (
+    LayersModel,
+    Model,
+    PythonModel,
+    ScriptModel,
+    TimmModel,
+    TorchvisionModel,
+)
 from gradcost.spec.names import RefusalError, dotted
 from gradcost.spec.needs import Needs
 from gradcost.spec.section import Count, Integer, Number, Section, Size
@@ -24,6 +31,20 @@ S = TypeVar("S", bound=Section)
 MAX_NAME = 200
 _MAX_FAULTS = 10
 _LEAST_MEMORY_BYTES = 10**8
+# Enough for a leak in every tenth step to show three times.
+SCRIPT_STEPS = 30
+MAX_STEPS = 10_000
+# What a step that gradcost does not write decides for itself.
+_OF_THE_STEP = (
+    "strategy",
+    "optimizer",
+    "accumulate",
+    "precision",
+    "eval_mode",
+    "backward",
+    "keep_outputs",
+    "clip_norm",
+)
 
 
 def _as_text(value: object) -> object:
@@ -60,7 +81,7 @@ class Spec(Section):
     eval_mode: bool = False
     backward: bool = True
     seed: Annotated[Integer, Field(ge=0)] = 0
-    steps: Annotated[Count, Field(le=10_000)] = 5
+    steps: Annotated[Count, Field(le=MAX_STEPS)] = 5
     estimate: bool = False
     time_limit_seconds: Annotated[Number, Field(gt=0)] | None = None
     memory_limit: Annotated[Size, AfterValidator(_roomy)] | None = None
@@ -76,7 +97,15 @@ class Spec(Section):
 
     @property
     def needs_code(self) -> bool:
-        return isinstance(self.model, PythonModel) or self.source is not None
+        return isinstance(self.model, PythonModel | ScriptModel) or self.source is not None
+
+    @property
+    def step_fields(self) -> list[str]:
+        """Those by which it shapes the step."""
+        return self._changed(*_OF_THE_STEP)
+
+    def _changed(self, *names: str) -> list[str]:
+        return [name for name in names if getattr(self, name) != Spec.model_fields[name].default]
 
     @property
     def techniques(self) -> list[Technique]:
@@ -94,7 +123,8 @@ class Spec(Section):
         return self.name == self.default_name(self.strategy.kind)
 
     def default_name(self, kind: str) -> str:
-        return f"{self.model.title[: MAX_NAME - 20]}-{kind}"
+        title = self.model.title[: MAX_NAME - 20]
+        return title if isinstance(self.model, ScriptModel) else f"{title}-{kind}"
 
     @classmethod
     def _respelled(cls, fields: dict[str, Any]) -> dict[str, Any]:
@@ -112,8 +142,10 @@ class Spec(Section):
     def _complete(self) -> Self:
         defaults: dict[str, object] = {
             "name": self.default_name(self.strategy.kind),
-            "batch_size": None if isinstance(self.model, PythonModel) else 8,
+            "batch_size": None if isinstance(self.model, PythonModel | ScriptModel) else 8,
         }
+        if isinstance(self.model, ScriptModel):
+            self._complete_script()
         if isinstance(self.model, LayersModel | TimmModel | TorchvisionModel):
             defaults |= {"loss": "cross_entropy", "reduction": "mean"}
         elif self.loss or self.reduction:
@@ -125,6 +157,18 @@ class Spec(Section):
         self.__dict__.update({k: v for k, v in defaults.items() if not getattr(self, k)})
         self._check_combination()
         return self
+
+    def _complete_script(self) -> None:
+        if self.estimate:
+            raise RefusalError("is true, but a script can only be measured. Remove it.", "estimate")
+        for name in self._changed(*_OF_THE_STEP, "batch_size", "seed"):
+            raise RefusalError(
+                "has no effect on a script, which runs as it is. Remove it, and use the script's "
+                "own arguments.",
+                name,
+            )
+        if "steps" not in self.model_fields_set:
+            self.__dict__["steps"] = SCRIPT_STEPS
 
     def _check_combination(self) -> None:
         for field, technique in techniques_of(vars(self)).items():

@@ -91,11 +91,13 @@ def _check_limits(text: str) -> None:
 
 
 def _prepare(node: yaml.Node, place: Place) -> None:
-    """Refuse repeated keys, and keep keys, the name and labels as typed: `1.10` is not `1.1`."""
+    """Refuse repeated keys, and keep keys, names, labels and a command as typed: `1.10` is not `1.1`."""
     if len(place) > MAX_DEPTH:
         raise SpecError(TOO_DEEP)
     if isinstance(node, yaml.SequenceNode):
         for index, item in enumerate(node.value):
+            if place == ("model", "command"):
+                item = node.value[index] = _as_text(item)
             _prepare(item, (*place, index))
     elif isinstance(node, yaml.MappingNode):
         seen = set()
