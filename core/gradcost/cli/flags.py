@@ -22,6 +22,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"gradcost {gradcost.__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     _add_measuring(commands)
+    _add_uploading(commands)
     _add_fitting(commands)
     _add_comparing(commands)
     _add_querying(commands)
@@ -53,6 +54,13 @@ def _add_measuring(commands: Any) -> None:
     _add_list(sweep, "--strategy", "--strategies", metavar="LIST", help=strategies)
     _add_list(sweep, "--batch-size", "--batch-sizes", metavar="LIST", help="such as 4,8,16")
     sweep.add_argument("--name", help="what its jobs' names begin with")
+
+
+def _add_uploading(commands: Any) -> None:
+    upload = _command(commands, "upload", "upload:upload", "store a profile measured elsewhere")
+    upload.add_argument("file", type=Path, metavar="PROFILE", help="from gradcost run --json")
+    _add_json(upload)
+    _add_url(upload)
 
 
 def _add_fitting(commands: Any) -> None:
