@@ -24,3 +24,12 @@ def _cell(text: str, widest: int) -> str:
 def inert(text: str) -> str:
     """Names come from users' code and specs, and must not steer the terminal."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", "?", text)
+
+
+def inert_lines(text: str) -> str:
+    return "\n".join(map(inert, text.split("\n")))
+
+
+def shortened(text: str, longest: int = 100) -> str:
+    """Keeps the start, as code needs. A cell keeps the end, as a path needs."""
+    return text if len(text) <= longest else f"{text[: longest - 3]}..."

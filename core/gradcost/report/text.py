@@ -3,23 +3,29 @@
 from collections.abc import Mapping
 from typing import TypeVar
 
-from gradcost.profile import Category, Check, Function, Profile, Site
+from gradcost.profile import Category, Check, Function, Profile, Rank, Site
+from gradcost.report.growth import Growth, grown_bytes, growths
+from gradcost.report.headline import headline_text
+from gradcost.report.peak import peak_lines
 from gradcost.report.strategies import report_of
-from gradcost.report.table import inert, table
+from gradcost.report.table import inert, inert_lines, shortened, table
 from gradcost.report.totals import Total, by_line, by_module, by_phase, module_title
-from gradcost.units import format_bytes, format_flops, format_seconds
+from gradcost.spec import ScriptModel
+from gradcost.units import format_bytes, format_seconds
 
 K = TypeVar("K")
 
 _TOP = 8
 _BAR = 30
+_LONGEST_HOLDER = 60
+_LONGEST_CODE = 60
 
 
 def profile_text(profile: Profile) -> str:
     memory = profile.memory
     report, summary = report_of(profile)
     headline, details = (report.headline(summary), report.table(summary)) if report else ("", "")
-    head = [_headline(profile)]
+    head = [headline_text(profile)]
     if headline and profile.estimated:
         head.append(headline.replace(" measured", " estimated"))
     elif headline:
@@ -27,13 +33,37 @@ def profile_text(profile: Profile) -> str:
     if profile.check.adds_up is not None:
         head.append(f"Slices {'add' if profile.check.adds_up else 'DO NOT add'} up to the batch")
     parts = [
-        "\n".join(head),
+        inert_lines("\n".join(head)),
         _composition(memory.at_peak),
+        peak_lines_text(profile) if isinstance(profile.spec.model, ScriptModel) else "",
+        _ranks(profile.ranks or []),
         details,
-        _leaks(memory.leak_sites),
+        leaks_text(profile),
         *_rankings(memory.at_peak_sites, profile.functions, profile.notes),
     ]
     return "\n\n".join(filter(None, parts))
+
+
+def leaks_text(profile: Profile) -> str:
+    """A table for each kind of growth that has sites. Empty if none has."""
+    tables = (_growth_table(growth, profile.lines) for growth in growths(profile.memory))
+    return "\n\n".join(filter(None, tables))
+
+
+def peak_lines_text(profile: Profile) -> str:
+    """The source lines that allocated most of what is alive at the peak."""
+    peak = profile.memory.peak_bytes or 1
+    rows = [
+        (
+            line.source or "(no source line)",
+            format_bytes(line.bytes),
+            f"{line.bytes / peak:.0%}",
+            line.category,
+            shortened(profile.lines.get(line.source or "", ""), _LONGEST_CODE),
+        )
+        for line in peak_lines(profile.memory)[:_TOP]
+    ]
+    return table(("Top lines", "at peak", "share", "mostly", ""), "<>><<", rows)
 
 
 def recording_text(
@@ -47,47 +77,6 @@ def recording_text(
     )
     parts = [headline, _composition(at_peak), *_rankings(sites, functions, notes)]
     return "\n\n".join(filter(None, parts))
-
-
-def _headline(profile: Profile) -> str:
-    spec, memory = profile.spec, profile.memory
-    environment = profile.environment
-    setup = [
-        spec.strategy.kind if spec.backward else "forward only",
-        spec.batch_size and f"batch {spec.batch_size}",
-        spec.precision,
-        *(" ".join(other.words) for other in spec.techniques if other is not spec.strategy),
-        spec.optimizer.kind != "none" and spec.optimizer.kind,
-        f"{environment.device} ({environment.device_name})",
-        f"torch {environment.torch}",
-    ]
-    lines = [
-        f"{inert(spec.name)}: {', '.join(str(part) for part in setup if part)}",
-        "",
-        f"Peak  {format_bytes(memory.peak_bytes)}{', estimated,' * profile.estimated} in the "
-        f"{memory.peak_phase} phase: "
-        f"{format_bytes(memory.resident_bytes)} resident + "
-        f"{format_bytes(memory.step_peak_bytes)} for the step",
-        _step_line(profile),
-        f"Leak  {format_bytes(memory.leak_bytes_per_step)} a step",
-    ]
-    if memory.requested_peak_bytes is not None and memory.reserved_peak_bytes is not None:
-        lines.append(
-            f"CUDA  {format_bytes(memory.requested_peak_bytes)} requested, "
-            f"{format_bytes(memory.reserved_peak_bytes)} reserved"
-        )
-    return "\n".join(lines)
-
-
-def _step_line(profile: Profile) -> str:
-    if profile.work is not None:
-        return f"Step  {format_flops(profile.work.flops)}. An estimate has no time"
-    time = profile.time
-    spread = " to ".join(format_seconds(pick(time.samples_seconds)) for pick in (min, max))
-    return (
-        f"Step  {format_seconds(time.step_seconds)}, "
-        f"{'simulated, ' * time.simulated}the median of {len(time.samples_seconds)} ({spread})"
-    )
 
 
 def _phases(functions: list[Function]) -> str:
@@ -110,17 +99,47 @@ def _composition(at_peak: Mapping[Category, int]) -> str:
     return table(("At the peak", "bytes", "share", ""), "<>><", rows)
 
 
-def _leaks(sites: list[Site]) -> str:
+def _growth_table(growth: Growth, lines: Mapping[str, str]) -> str:
+    """Each row has its line's text below it, because beside it that would not fit."""
+    sites = growth.sites[:_TOP]
+    header = (growth.heading, "a step", "module", "source")
     rows = [
         (
             site.function or "-",
             format_bytes(site.bytes),
             module_title(site.module),
             site.source or "-",
+            shortened(site.holder or "", _LONGEST_HOLDER),
         )
-        for site in sites[:_TOP]
+        for site in sites
     ]
-    return table(("Leaked by", "a step", "module", "source"), "<><<", rows)
+    has_holders = any(site.holder for site in sites)
+    text = table((*header, "held by" * has_holders), "<><<<", rows)
+    first, *others = text.split("\n")
+    printed = [first]
+    for row, site in zip(others, sites, strict=True):
+        code = inert(shortened(lines.get(site.source or "", "")))
+        printed += [row, f"      {code}"] if code else [row]
+    return "\n".join(printed)
+
+
+def _ranks(ranks: list[Rank]) -> str:
+    """Of many, those that grow most and then the fullest."""
+    ranked = sorted(ranks, key=lambda rank: (-grown_bytes(rank.memory), -rank.memory.peak_bytes))
+    rows = [
+        (
+            str(rank.rank),
+            format_bytes(rank.memory.peak_bytes),
+            rank.memory.peak_phase,
+            format_bytes(rank.memory.resident_bytes),
+            format_bytes(rank.memory.step_peak_bytes),
+            format_bytes(grown_bytes(rank.memory)),
+        )
+        for rank in sorted(ranked[:_TOP], key=lambda rank: rank.rank)
+    ]
+    if len(ranks) > _TOP:
+        rows.append((f"and {len(ranks) - _TOP} more", "", "", "", "", ""))
+    return table(("Rank", "peak", "in", "resident", "step peak", "grows a step"), "<><>>>", rows)
 
 
 def _rankings(sites: list[Site], functions: list[Function], notes: list[str]) -> list[str]:
@@ -136,7 +155,7 @@ def _rankings(sites: list[Site], functions: list[Function], notes: list[str]) ->
     return [
         table(("Top modules", "count", *figures), "<>>>>", modules),
         table(("Top functions", "phase", "calls", *figures, "where"), "<<>>>><", lines),
-        "\n".join(f"Note: {note}" for note in notes),
+        "\n".join(f"Note: {inert_lines(note)}" for note in notes),
     ]
 
 

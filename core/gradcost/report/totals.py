@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gradcost.delta import pattern_of
-from gradcost.profile import Function, Phase, Site
+from gradcost.profile import Activity, Function, Phase, Site, Time
 
 
 @dataclass(slots=True)
@@ -76,6 +76,14 @@ def by_phase(functions: list[Function]) -> dict[Phase, float]:
             seconds[function.phase] += function.self_seconds or 0
     whole = sum(seconds.values()) or 1
     return {phase: part / whole for phase, part in seconds.items()}
+
+
+def by_activity(time: Time) -> dict[Activity, float]:
+    """Each activity's share of the recorded step's wall time, the largest first."""
+    seconds = time.wall_seconds or {}
+    whole = sum(seconds.values())
+    ranked = sorted(seconds.items(), key=lambda item: -item[1])
+    return {activity: part / whole for activity, part in ranked if part > 0}
 
 
 def is_wait(function: Function) -> bool:
