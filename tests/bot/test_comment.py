@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from gradcost import compare
 from gradcost.bot.comment import MAX_COMMENT_BYTES, comment_of, is_quiet
 from gradcost.bot.verdict import Result, Verdict
-from gradcost.delta import Cause, Difference
+from gradcost.delta import Cause, Change, Difference
+from gradcost.delta.values import LEAKS
 from gradcost.schema.job import Failure
 
 BASE, HEAD, MERGE = "a" * 40, "b" * 40, "c" * 40
@@ -20,6 +21,7 @@ def files_url(commit):
 def cause(text="model", **fields):
     given = {"module": text, "source": f"{text}.py:7", "code": text, "path": f"src/{text}.py"}
     given |= {"modules": 1, "change_bytes": 5000, "side": "head", "category": "activations"}
+    given |= {"holder": text}
     return Cause(**given | fields, function=None, is_edited=False)
 
 
@@ -36,7 +38,9 @@ def result(mlp_profile):
         delta = compare(mlp_profile, mlp_profile).model_copy(
             update={"causes": list(causes), **fields}
         )
-        return Result(name=name, path=name, outcome=outcome, delta=delta, peak_bytes=1)
+        return Result(
+            name=name, path=name, outcome=outcome, delta=delta, peak_bytes=1, notes=[name * 3]
+        )
 
     return make
 
@@ -48,7 +52,7 @@ def test_the_verdict_comes_first_then_the_table_then_linked_causes_and_the_rest_
     assert shown.startswith("### ❌ Memory check failed: 1 regressed, 1 unchanged\n\n| Spec |")
     links = re.findall(r"\]\((.*?)\)", shown)
     assert links == [f"{files_url(MERGE)}/src/model.py#L7", f"{files_url(BASE)}/src/gone.py#L7"]
-    for hidden in ("fourth", "same"):
+    for hidden in ("fourth", "| `same` |"):
         assert hidden in rest
         assert hidden not in shown
 
@@ -63,20 +67,20 @@ def test_it_is_quiet_only_if_every_spec_is_unchanged(result):
     assert not is_quiet(verdict_of([result(outcome="unchanged"), result(outcome="improved")]))
 
 
-@pytest.mark.parametrize("text", ["x", "\U0001f600" * 280])
+@pytest.mark.parametrize(
+    "text", ["x", "x" * 280, "\U0001f600" * 280], ids=["short", "linked", "wide"]
+)
 def test_500_specs_stay_under_the_limit_with_every_fold_closed(result, text):
     differences = [Difference(field=f"{text}{n}", base=text, head=n) for n in range(50)]
     causes = [cause(text)] * 50
-    results = [
-        result(
-            f"{n}{text}", causes=causes, leak_causes=causes, edits=causes, differences=differences
-        )
-        for n in range(500)
-    ]
+    lists = ("causes", "leak_causes", "garbage_causes", "host_leak_causes", "edits")
+    fields = dict.fromkeys(lists, causes) | dict.fromkeys(LEAKS, Change.of(0, 1))
+    fields |= {"differences": differences, "counted_bytes": {}}
+    results = [result(f"{n}{text}", **fields) for n in range(500)]
     body = comment_of(verdict_of(results, notes=[text] * 50), files_url)
     assert len(body.encode()) <= MAX_COMMENT_BYTES
     assert "500 regressed" in body.splitlines()[0]
-    assert body.count("<details>") == body.count("</details>") == 2
+    assert body.count("<details>") == body.count("</details>") == 3
     assert "more do not fit here" in body
 
 

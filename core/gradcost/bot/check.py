@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
+from time import time_ns
 from typing import get_args
 
 from gradcost.bot.base import base_commit
 from gradcost.bot.config import Config, read_config
+from gradcost.bot.data import lent_data
 from gradcost.bot.forges import Event, Forge
 from gradcost.bot.gate import Measured, judged
 from gradcost.bot.git import Git
@@ -51,7 +54,7 @@ def check(
         head_commit=event.head_commit or head.commit,
         measured_commit=head.commit,
         is_dirty=head.is_dirty,
-        notes=[*notes, *base.notes, *_notes(config, pairs, results)],
+        notes=[*notes, *base.notes, *_notes(config, pairs, results, measurer.is_local)],
     )
 
 
@@ -81,6 +84,7 @@ def _results(
         ]
 
     olds, news = ([pair[side] for pair in pairs] for side in (0, 1))
+    began_ns = time_ns()
     heads = measured(
         head, {i: Task(f.spec, f.folder) for i, f in enumerate(news) if f and f.spec}, news
     )
@@ -89,8 +93,12 @@ def _results(
         for index, (file, own) in enumerate(zip(olds, heads, strict=True))
         if file and file.spec and own and own.profile
     }
+    reads_data = measurer.is_local and any(task.spec.needs_code for task in tasks.values())
+    loan = lent_data(Git(head.root), base.root, began_ns, base.notes)
+    with loan if reads_data else nullcontext():
+        bases = measured(base, tasks, olds)
     results = []
-    for old, new, before, after in zip(olds, news, measured(base, tasks, olds), heads, strict=True):
+    for old, new, before, after in zip(olds, news, bases, heads, strict=True):
         # By the base's name, or renaming a spec would shed its limits.
         known, shown = old or new, new if new and (new.spec or not old) else old
         assert known and shown
@@ -100,15 +108,25 @@ def _results(
     return results
 
 
-def _notes(config: Config, pairs: list[Pair], results: list[Result]) -> Iterator[str]:
+def _notes(
+    config: Config, pairs: list[Pair], results: list[Result], is_local: bool
+) -> Iterator[str]:
     for spec in (new.spec for _, new in pairs if new and new.spec):
         yield from (f"{spec.name} {t.unsteadiness}" for t in spec.techniques if t.unsteadiness)
     known = {key for pair in pairs for file in pair if file for key in (file.name, file.path)}
     if unused := ", ".join(key for key in config.spec if key not in known):
         yield f"The settings have limits for {unused}, but no spec here has that name."
-    errors = (result.error for result in results if result.outcome == "base_failed")
-    if any(error and "FileNotFoundError" in error.message for error in errors):
-        yield "The base has no untracked or ignored data. Name such files by absolute paths."
+    lacking = {r.outcome for r in results if r.error and "FileNotFoundError" in r.error.message}
+    if lacking and not is_local:
+        yield (
+            "A service gets no untracked or ignored data. Put such files on the workers, and name "
+            "them by absolute paths."
+        )
+    elif "base_failed" in lacking:
+        yield (
+            "The base has the working tree's untracked and ignored data, but not its code, its "
+            "build folders, or what the head's run wrote."
+        )
 
 
 def _repository(git: Git) -> str:

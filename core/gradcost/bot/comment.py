@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterable
 
-from gradcost.bot.text import COLUMNS, all_differences, cells, compared, headline
+from gradcost.bot.text import COLUMNS, all_differences, cells, compared, headline, profile_notes
 from gradcost.bot.verdict import ACCEPTING_LABEL, Result, Verdict
 from gradcost.report import markdown
-from gradcost.report.changes import phase_sentence
+from gradcost.report.changes import chance_sentence, phase_sentence
 from gradcost.report.markdown import Links, code
 
 # GitHub refuses more than 65,536 characters.
@@ -16,10 +16,16 @@ _OPEN_SPECS = 3
 _OPEN_CAUSES = 3
 _FOLDED_CAUSES = 10
 _MOST_NOTES = 5
+_LONGEST_NOTE_BYTES = 600
 
 
 def is_quiet(verdict: Verdict) -> bool:
-    return all(result.outcome == "unchanged" for result in verdict.results)
+    return not any(map(_is_news, verdict.results))
+
+
+def _is_news(result: Result) -> bool:
+    """A note that the base has too would put a comment on every pull request."""
+    return result.outcome != "unchanged" or result.is_undecided or result.has_new_notes
 
 
 def comment_of(verdict: Verdict, files_url: Callable[[str], str] | None = None) -> str:
@@ -28,15 +34,19 @@ def comment_of(verdict: Verdict, files_url: Callable[[str], str] | None = None) 
             return None
         return files_url(verdict.base_commit if side == "base" else verdict.measured_commit)
 
-    changed = [result for result in verdict.results if result.outcome != "unchanged"]
+    changed = list(filter(_is_news, verdict.results))
     shown = (changed or verdict.results)[:_OPEN_ROWS]
-    explained = [result for result in changed if result.delta or result.error]
+    explained = [r for r in changed if r.error or (r.delta and r.outcome != "unchanged")]
+    undecided = [result for result in changed if result.is_undecided]
+    notes = [_note(note, names) for note, names in profile_notes(verdict).items()]
     top = [
         f"### {'✅' if verdict.passed else '❌'} {headline(verdict)}",
         markdown.differences_line(all_differences(verdict)),
         _table(map(_row, shown)),
         *(_causes(result, _OPEN_CAUSES, links) for result in explained[:_OPEN_SPECS]),
+        *map(_title, undecided[:_OPEN_SPECS]),
         *(f"Note: {code(note, 300)}" for note in verdict.notes[:_MOST_NOTES]),
+        *notes[:_MOST_NOTES],
     ]
     is_blocked = not verdict.accepted and any(r.outcome == "regressed" for r in changed)
     way_out = f" The label `{ACCEPTING_LABEL}` accepts a regression." * is_blocked
@@ -44,11 +54,13 @@ def comment_of(verdict: Verdict, files_url: Callable[[str], str] | None = None) 
     # What is kept back is for the folds' own words.
     budget = _Budget(MAX_COMMENT_BYTES - 1000 - _size(*top, footer))
     others = [result for result in verdict.results if not any(result is own for own in shown)]
+    more_notes = budget.take(notes[_MOST_NOTES:], share=0.2)
     rows = budget.take(map(_row, others), share=0.7)
     details = budget.take(_details(result, links) for result in explained)
     folds = [
         _fold("Details", "\n\n".join(details), len(explained) - len(details)),
         _fold(f"Other specs ({len(others)})", _table(rows), len(others) - len(rows)),
+        _fold("More notes", "\n\n".join(more_notes), len(notes[_MOST_NOTES:]) - len(more_notes)),
     ]
     return "\n\n".join(filter(None, [*top, *folds, footer])) + "\n"
 
@@ -86,15 +98,28 @@ def _fold(title: str, body: str, left_out: int) -> str:
     return markdown.folded(title, "\n\n".join(filter(None, (body, rest)))) if body or rest else ""
 
 
+def _note(note: str, names: list[str]) -> str:
+    others = f" and {len(names) - 1} more" * (len(names) > 1)
+    return f"Note on {code(names[0])}{others}: {code(note, _LONGEST_NOTE_BYTES)}"
+
+
+def _title(result: Result) -> str:
+    delta = result.delta
+    sentences = (
+        [chance_sentence(delta), phase_sentence(delta) * (not result.is_undecided)] if delta else []
+    )
+    return " ".join(filter(None, [f"**{code(result.name)}**", *sentences]))
+
+
 def _causes(result: Result, most: int, links: Links) -> str:
-    title, delta = f"**{code(result.name)}**", result.delta
+    title, delta = _title(result), result.delta
     if delta is None:
         assert result.error is not None
         side = "head" if result.outcome == "head_failed" else "base"
         return f"{title} failed in the {side}: {code(result.error.message, 500)}"
     parts = [
-        f"{title} {phase_sentence(delta)}".strip(),
-        markdown.causes_table(delta.leak_causes, most, links, "Leak, a step"),
+        title,
+        *markdown.leak_tables(delta, most, links),
         markdown.causes_table(delta.causes, most, links),
         markdown.edits_line(delta, most, links),
     ]

@@ -1,14 +1,18 @@
 """Decide a spec's outcome from what its two sides measured."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from gradcost.bot.config import Gate
 from gradcost.bot.verdict import Outcome, Result
 from gradcost.delta import Delta, compare
-from gradcost.delta.threshold import direction_of
+from gradcost.delta.chance import gated_peak_bytes
+from gradcost.delta.threshold import direction_of, directions_of
 from gradcost.profile import Profile
 from gradcost.schema.job import Failure
+
+_FIGURE = re.compile(r"\d[\d.,]*( ?[kMGT]?i?B\b)?")
 
 
 @dataclass(frozen=True)
@@ -35,31 +39,33 @@ def judged(
         return Result(outcome="removed", **known)
     if head.profile is None:
         return Result(outcome="head_failed", error=head.failure, **known)
-    memory = head.profile.memory
-    delta = compare(base.profile, head.profile) if base and base.profile else None
-    direction = _direction(delta, gate) if delta else 0
+    memory, before = head.profile.memory, base.profile if base else None
+    delta = compare(before, head.profile) if before else None
+    peak, leak, seeming = _directions(delta, gate) if delta else (0, 0, 0)
     limits = {
-        "peak": direction > 0,
-        "max_peak": _gated_peak(head.profile) > (gate.max_peak or float("inf")),
-        "leak": bool(delta and delta.leak_bytes_per_step.change > 0 and not gate.allow_leaks),
+        "peak": peak > 0,
+        "max_peak": gated_peak_bytes(memory) > (gate.max_peak or float("inf")),
+        "leak": leak > 0 and not gate.allow_leaks,
     }
-    outcome: Outcome = "improved" if direction < 0 else "unchanged"
+    outcome: Outcome = "improved" if peak < 0 or leak < 0 else "unchanged"
     if any(limits.values()):
         outcome = "regressed"
     elif delta is None:
         outcome = "new" if base is None else "base_failed"
-    elif delta.leak_bytes_per_step.change < 0:
-        outcome = "improved"
     known |= {"reasons": [reason for reason, is_passed in limits.items() if is_passed]}
     known |= {"peak_bytes": memory.peak_bytes, "max_peak_bytes": gate.max_peak}
+    known |= {"is_undecided": outcome == "unchanged" and seeming != 0, "notes": head.profile.notes}
+    known |= {"has_new_notes": bool(before and _topics(head.profile) - _topics(before))}
     return Result(outcome=outcome, delta=delta, error=base.failure if base else None, **known)
 
 
-def _gated_peak(profile: Profile) -> int:
-    """A GPU's blocks depend on its cache's history. The bytes that were asked for do not."""
-    return profile.memory.requested_peak_bytes or profile.memory.peak_bytes
+def _directions(delta: Delta, gate: Gate) -> tuple[int, int, int]:
+    """The peak's, the leaks', and the peak's if nothing were put down to chance."""
+    peak, limits = delta.requested_peak_bytes or delta.peak_bytes, (gate.percent, gate.floor)
+    seeming = direction_of(peak.base, peak.head, *limits)
+    return *directions_of(peak.base, delta.counted_bytes, *limits), seeming
 
 
-def _direction(delta: Delta, gate: Gate) -> int:
-    peak = delta.requested_peak_bytes or delta.peak_bytes
-    return direction_of(peak.base, peak.head, gate.percent, gate.floor)
+def _topics(profile: Profile) -> set[str]:
+    """A note is no news because its figures have changed."""
+    return {_FIGURE.sub("", note) for note in profile.notes}

@@ -17,6 +17,8 @@ _TOKENS = ("GITHUB_TOKEN", "GH_TOKEN", "GITLAB_TOKEN", "GRADCOST_TOKEN")
 
 
 class LocalMeasurer:
+    is_local = True
+
     def __init__(self, show: Callable[[str], object], output: Callable[[bytes], object]) -> None:
         """torch loads from now on, while git does its work."""
         self._show, self._output = show, output

@@ -33,6 +33,9 @@ class Setting:
 
 
 class Measurer(Protocol):
+    # Whether jobs run in the tree's own folder. Otherwise they have only its `files`.
+    is_local: bool
+
     def measure(self, tree: Tree, tasks: Sequence[Task], setting: Setting) -> list[Measured]: ...
 
     def close(self) -> None: ...

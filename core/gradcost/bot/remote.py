@@ -21,6 +21,8 @@ _RECIPE = "recipe"
 
 
 class RemoteMeasurer:
+    is_local = False
+
     def __init__(self, url: str, show: Callable[[str], object]) -> None:
         self._client, self._show = Client(url), show
         self._unfinished: list[JobHandle] = []

@@ -5,7 +5,7 @@ from typing import get_args
 
 from gradcost.bot.verdict import Outcome, Result, Verdict
 from gradcost.delta import Difference
-from gradcost.report.changes import signed, time_words, with_share
+from gradcost.report.changes import chance_sentence, leaks, signed, time_words, with_share
 from gradcost.report.delta_text import delta_text, differences_table
 from gradcost.report.table import inert, table
 from gradcost.units import format_bytes
@@ -25,12 +25,16 @@ COLUMNS = ("Spec", "Outcome", "Base", "Head", "Change", "Time")
 def headline(verdict: Verdict) -> str:
     counts = Counter(result.outcome for result in verdict.results)
     if counts.keys() <= {"unchanged"}:
-        return "Memory is unchanged"
+        is_undecided = any(result.is_undecided for result in verdict.results)
+        return "Memory shows no clear change" if is_undecided else "Memory is unchanged"
     state = "Memory check passed" if verdict.passed else "Memory check failed"
     words = WORDS | ({"regressed": "regressed (accepted)"} if verdict.accepted else {})
-    parts = (
+    undecided = sum(result.is_undecided for result in verdict.results)
+    counts["unchanged"] -= undecided
+    parts = [
         f"{counts[outcome]} {words[outcome]}" for outcome in get_args(Outcome) if counts[outcome]
-    )
+    ]
+    parts += [f"{undecided} with no verdict"] * bool(undecided)
     return f"{state}: {', '.join(parts)}"
 
 
@@ -39,10 +43,10 @@ def cells(result: Result) -> tuple[str, ...]:
     delta, extras = result.delta, []
     if "max_peak" in result.reasons:
         extras.append(f"over {format_bytes(result.max_peak_bytes or 0)}")
-    if delta and delta.leak_bytes_per_step.change:
-        extras.append(f"leak {signed(delta.leak_bytes_per_step.change)} a step")
+    for leak in leaks(delta) if delta else ():
+        extras += [f"{leak.word} {signed(leak.counted_bytes)} a step"] * bool(leak.counted_bytes)
     return (
-        ", ".join([WORDS[result.outcome], *extras]),
+        ", ".join(["no verdict" if result.is_undecided else WORDS[result.outcome], *extras]),
         format_bytes(delta.peak_bytes.base) if delta else "",
         "" if result.peak_bytes is None else format_bytes(result.peak_bytes),
         with_share(delta.peak_bytes) if delta else "",
@@ -54,6 +58,15 @@ def all_differences(verdict: Verdict) -> list[Difference]:
     """Each once, the environment's first."""
     found = {repr(d): d for r in verdict.results if r.delta for d in r.delta.differences}
     return sorted(found.values(), key=lambda difference: difference.field.startswith("spec"))
+
+
+def profile_notes(verdict: Verdict) -> dict[str, list[str]]:
+    """Each once, with the specs that have it. Specs with a new note come first."""
+    names: dict[str, list[str]] = {}
+    for result in sorted(verdict.results, key=lambda result: not result.has_new_notes):
+        for note in dict.fromkeys(result.notes):
+            names.setdefault(note, []).append(result.name)
+    return names
 
 
 def compared(verdict: Verdict) -> str:
@@ -68,6 +81,10 @@ def verdict_text(verdict: Verdict) -> str:
         table(COLUMNS, "<<>>><", [(result.name, *cells(result)) for result in verdict.results]),
         *map(_details, verdict.results),
         "\n".join(f"Note: {inert(note)}" for note in verdict.notes),
+        "\n".join(
+            inert(f"Note on {', '.join(names)}: {note}")
+            for note, names in profile_notes(verdict).items()
+        ),
     ]
     return "\n\n".join(filter(None, parts))
 
@@ -77,6 +94,8 @@ def _details(result: Result) -> str:
     if result.error:
         side = "head" if result.outcome == "head_failed" else "base"
         return f"{title}\nThe {side} failed ({result.error.kind}): {inert(result.error.message)}"
+    if result.delta and result.is_undecided:
+        return f"{title}\n{chance_sentence(result.delta)}"
     if result.delta is None or result.outcome == "unchanged":
         return ""
     return f"{title}\n{delta_text(result.delta.model_copy(update={'differences': []}))}"

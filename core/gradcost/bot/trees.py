@@ -101,6 +101,14 @@ def _tracked(git: Git) -> Iterator[str]:
             yield path
 
 
+def untracked(git: Git) -> Iterator[str]:
+    """Ignored or not, submodules included. A folder in which nothing is tracked is one name."""
+    yield from (path.rstrip("/") for path in git.listed("ls-files", "--others", "--directory"))
+    for path, _ in _submodules(git, "HEAD"):
+        if (git.root / path / ".git").exists():
+            yield from (f"{path}/{inner}" for inner in untracked(Git(git.root / path)))
+
+
 def _new_code(git: Git) -> list[str]:
     """Other untracked files may be anything, credentials too, so they go into no bundle."""
     found = git.listed("ls-files", "--others", "--exclude-standard", "--", "*.py")

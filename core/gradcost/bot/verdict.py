@@ -25,7 +25,7 @@ class Result(Value):
     delta: Delta | None = None
     # The head's, also where there is no delta.
     peak_bytes: int | None = None
-    # Which of the gate's limits were passed.
+    # Which of the gate's limits were passed. `leak` stands for all three kinds.
     reasons: list[Literal["peak", "max_peak", "leak"]] = []
     max_peak_bytes: int | None = None
     error: Failure | None = None
@@ -33,6 +33,11 @@ class Result(Value):
     loaded: dict[str, list[str]] = {}
     # By side, with `--url`.
     jobs: dict[str, str] = {}
+    # Whether it is `unchanged` only because chance could explain how far the peak moved.
+    is_undecided: bool = False
+    # The head profile's, and whether the base's lacks one of them.
+    notes: list[str] = []
+    has_new_notes: bool = False
 
 
 class Verdict(Value):

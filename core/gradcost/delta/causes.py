@@ -14,7 +14,8 @@ class _Place(NamedTuple):
     side: Literal["base", "head"]
 
 
-Parts = Counter[tuple[Category, str | None]]
+# By category, function and holder.
+Parts = Counter[tuple[Category, str | None, str | None]]
 
 
 def causes_of(base: Profile, old: list[Site], head: Profile, new: list[Site]) -> list[Cause]:
@@ -30,7 +31,7 @@ def causes_of(base: Profile, old: list[Site], head: Profile, new: list[Site]) ->
                 _Place(after.site.module, after.site.source, "head") if after else successor(entry)
             )
             change = (after.site.bytes if after else 0) - (before.site.bytes if before else 0)
-            changes[place][entry.site.category, entry.site.function] += change
+            changes[place][entry.site.category, entry.site.function, entry.site.holder] += change
     alike: dict[tuple[_Place, int], list[_Place]] = defaultdict(list)
     for place, parts in changes.items():
         if total := parts.total():
@@ -78,7 +79,7 @@ def _modules(profile: Profile, sites: list[Site]) -> set[str | None]:
 def _cause(place: _Place, count: int, parts: Parts, base: Profile, head: Profile) -> Cause:
     profile, other = (head, base) if place.side == "head" else (base, head)
     total, code = parts.total(), profile.lines.get(place.source or "")
-    category, function = max(parts, key=lambda key: parts[key] * total)
+    category, function, holder = max(parts, key=lambda key: parts[key] * total)
     return Cause(
         module=place.module,
         modules=count,
@@ -90,6 +91,7 @@ def _cause(place: _Place, count: int, parts: Parts, base: Profile, head: Profile
         path=profile.files.get((place.source or "").rpartition(":")[0]),
         category=category,
         function=function,
+        holder=holder,
     )
 
 

@@ -2,7 +2,18 @@
 
 from typing import Any, Literal, Self
 
-from gradcost.profile import Category, Phase, Value
+from gradcost.profile import Category, Omissible, Phase, Value
+
+# What a gate goes by, as a profile's `memory` and a delta both name it.
+Figure = Literal[
+    "peak_bytes", "leak_bytes_per_step", "garbage_bytes_per_step", "host_leak_bytes_per_step"
+]
+# With the field that has each one's sites.
+LEAKS: dict[Figure, str] = {
+    "leak_bytes_per_step": "leak_sites",
+    "garbage_bytes_per_step": "garbage_sites",
+    "host_leak_bytes_per_step": "host_leak_sites",
+}
 
 
 class Change(Value):
@@ -46,6 +57,8 @@ class Cause(Value):
     # Of most of the change.
     category: Category
     function: str | None
+    # Of a leak: the list, attribute or graph that keeps most of the change alive.
+    holder: Omissible[str] = None
 
 
 class Difference(Value):
@@ -71,3 +84,19 @@ class Delta(Value):
     # Edited lines that allocate more over the step, whether or not that is alive at the peak.
     edits: list[Cause]
     differences: list[Difference]
+    # None where either side has no such figure.
+    garbage_bytes_per_step: Change | None = None
+    garbage_causes: list[Cause] = []
+    host_leak_bytes_per_step: Change | None = None
+    host_leak_causes: list[Cause] = []
+    # Where steps differ by chance: how far apart the peaks of one side's steps are.
+    spread_bytes: int | None = None
+    # For each figure, the change that neither chance nor noise explains.
+    counted_bytes: dict[Figure, int] = {}
+
+    def counted(self, figure: Figure) -> int:
+        """In a delta that was saved without `counted_bytes`, all of a change counts."""
+        change: Change | None = getattr(self, figure)
+        if figure == "peak_bytes":
+            change = self.requested_peak_bytes or change
+        return self.counted_bytes.get(figure, change.change if change else 0)

@@ -13,10 +13,11 @@ def delta_text(delta: Delta) -> str:
     parts = [
         differences_table(delta.differences),
         table(("Totals", "base", "head", "change"), "<>>>", changes.total_rows(delta)),
+        changes.chance_sentence(delta),
         changes.phase_sentence(delta),
         _causes("Causes", delta.causes),
         _causes("Edited lines that allocate more", changes.unseen_edits(delta, _TOP)),
-        _causes("Leak, a step", delta.leak_causes),
+        *(_causes(leak.title, leak.causes) for leak in changes.leaks(delta)),
     ]
     return "\n\n".join(filter(None, parts))
 
@@ -35,9 +36,11 @@ def _causes(title: str, causes: list[Cause]) -> str:
             cause.category,
             (cause.source or "-") + changes.line_remark(cause),
             (cause.code or cause.function or "")[:60],
+            cause.holder or "",
         )
         for cause in shown
     ]
     if rest:
-        rows.append((f"{len(rest)} more", signed(sum(c.change_bytes for c in rest)), "", "", ""))
-    return table((title, "change", "of", "source", ""), "<><<<", rows)
+        rows.append((f"{len(rest)} more", signed(sum(c.change_bytes for c in rest)), *[""] * 4))
+    holder = "held by" * any(cause.holder for cause in shown)
+    return table((title, "change", "of", "source", "", holder), "<><<<<", rows)

@@ -62,6 +62,10 @@ def causes_table(
     return table((title, "Module", "Line", "What"), "><<<", rows) if rows else ""
 
 
+def leak_tables(delta: Delta, most: int, links: Links) -> list[str]:
+    return [causes_table(leak.causes, most, links, leak.title) for leak in changes.leaks(delta)]
+
+
 def edits_line(delta: Delta, most: int, links: Links) -> str:
     edits = [
         f"{_line(edit, links)} {code(edit.code or '', 80)} "
@@ -79,10 +83,11 @@ def delta_markdown(delta: Delta) -> str:
     parts = [
         differences_line(delta.differences, most=100),
         totals_table(delta),
+        changes.chance_sentence(delta),
         changes.phase_sentence(delta),
         causes_table(delta.causes, 10, lambda _: None),
         edits_line(delta, 10, lambda _: None),
-        causes_table(delta.leak_causes, 10, lambda _: None, "Leak, a step"),
+        *leak_tables(delta, 10, lambda _: None),
     ]
     return "\n\n".join(filter(None, parts))
 
@@ -106,4 +111,5 @@ def _line(cause: Cause, links: Links) -> str:
 
 def _what(cause: Cause) -> str:
     detail = cause.code or cause.function
-    return f"{cause.category}: {code(detail, 80)}" if detail else cause.category
+    what = f"{cause.category}: {code(detail, 80)}" if detail else cause.category
+    return f"{what}, held by {code(cause.holder)}" if cause.holder else what
