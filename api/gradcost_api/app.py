@@ -27,6 +27,7 @@ from gradcost_api.routes import (
     service,
     submit,
     sweeps,
+    uploads,
 )
 
 logger = logging.getLogger(__name__)
@@ -51,7 +52,7 @@ def create_app(context: Context) -> FastAPI:
     app.add_middleware(Guard, allowed_hosts=context.allowed_hosts)
     app.add_middleware(metrics.Timing, registry=app.state.registry)
     errors.add_handlers(app)
-    for routes in (submit, jobs, results, queries, sweeps, fits, bundles):
+    for routes in (submit, uploads, jobs, results, queries, sweeps, fits, bundles):
         app.include_router(routes.router, dependencies=[Depends(refuse_unknown)])
     for routes in (service, metrics):
         app.include_router(routes.router)

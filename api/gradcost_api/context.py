@@ -1,5 +1,6 @@
 """What the routes share."""
 
+import asyncio
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -38,6 +39,11 @@ class Context:
     def intake(self) -> Batches[tuple[Spec, Sender], Job]:
         """Under load, many submissions share one transaction."""
         return Batches(partial(submit_each, self.database))
+
+    @cached_property
+    def uploading(self) -> asyncio.Lock:
+        """One profile is read at a time, because that takes many times its size in memory."""
+        return asyncio.Lock()
 
     @cached_property
     def live_workers(self) -> LiveWorkers:

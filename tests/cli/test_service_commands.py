@@ -5,6 +5,7 @@ import threading
 
 import pytest
 
+from gradcost import Client
 from gradcost.cli import main
 from gradcost.report.text import profile_text
 from gradcost.schema.job import Failure
@@ -106,3 +107,36 @@ def test_pruned_jobs_come_back_from_an_export(run, database, mlp_profile, tmp_pa
     assert "Keep one" in run("prune", "--keep", 0, "--data", tmp_path, status=2)
     monkeypatch.delenv("GRADCOST_DATABASE_URL")
     assert "no database" in run("prune", "--keep", 0, "--data", tmp_path / "typo", status=2)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_upload_stores_a_file_and_the_other_commands_say_so(run, mlp_profile, tmp_path, encoding):
+    file = tmp_path / "p.json"
+    file.write_text(mlp_profile.model_dump_json(indent=2), encoding=encoding)
+    job = json.loads(run("upload", file, "--json"))
+    assert job["uploaded"] and "succeeded, uploaded" in run("jobs")
+    first, report = run("show", job["id"]).split("\n", 1)
+    assert first.startswith("Uploaded on") and report == f"{profile_text(mlp_profile)}\n"
+    assert run("show", job["id"], "--json") == f"{mlp_profile.model_dump_json()}\n"
+    assert "(uploaded)" in run("history", job["name"])
+    assert json.loads(run("diff", job["id"], file, "--json"))["peak_bytes"]["change"] == 0
+
+
+def test_upload_keeps_a_failed_jobs_error(run, api, mlp_profile, tmp_path):
+    error = {"kind": "over_budget", "message": "It is too large.", "traceback": None}
+    file = tmp_path / "p.json"
+    file.write_text(json.dumps(mlp_profile.model_dump(mode="json") | {"error": error}))
+    printed = run("upload", file)
+    (job,) = Client(api.url).jobs()
+    assert printed == f"Job {job.id} (failed: over_budget): {api.url}/jobs/{job.id}\n"
+    assert "It is too large." in run("show", job.id, status=1)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [(None, "Cannot read"), ("loss 2.3\n{}", "it is not JSON"), ('{"model": 1}', "format: should")],
+)
+def test_upload_refuses_what_is_no_profile(run, tmp_path, text, words):
+    if text is not None:
+        (tmp_path / "p.json").write_text(text)
+    assert words in run("upload", tmp_path / "p.json", status=2)

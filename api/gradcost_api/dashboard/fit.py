@@ -6,7 +6,8 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
-from gradcost.errors import GradcostError
+from gradcost.errors import ConflictError, GradcostError
+from gradcost.schema.job import is_script
 from gradcost.service.store import jobs
 from gradcost.spec.fit import parse_question
 from gradcost.spec.reader import load_spec
@@ -31,6 +32,8 @@ def fit_page(
     posted = {"spec": EXAMPLES["gpt"].spec, "budget": "40MB"}
     if origin:
         job = jobs.get(context.database, origin)
+        if is_script(job.spec):
+            raise ConflictError(f"Job {job.id} is a script's, which runs as it is and has no fit.")
         asked = jobs.get_fit(context.database, origin)[0] if job.kind == "fit" else {}
         posted = {
             "spec": spec_to_edit(job),

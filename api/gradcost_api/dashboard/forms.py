@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from gradcost.errors import RequestError, SpecTooLargeError
 from gradcost.report.spec_text import spec_yaml
-from gradcost.schema.job import Job
+from gradcost.schema.job import Job, is_script
 from gradcost.spec.document import MAX_SPEC_BYTES
 from gradcost_api.requests.bodies import read_body
 
@@ -44,6 +44,7 @@ def idempotency_key(posted: dict[str, str], asked: BaseModel) -> str:
 
 def spec_to_edit(job: Job) -> str:
     """A name that tells of the strategy would not follow a change, nor is the result a commit's."""
-    is_made_up = job.sweep_id or job.spec["name"] == f"{job.model}-{job.spec['strategy']['kind']}"
+    suffix = "" if is_script(job.spec) else f"-{job.spec['strategy']['kind']}"
+    is_made_up = job.sweep_id or job.spec["name"] == f"{job.model}{suffix}"
     labels = {key: value for key, value in job.spec["labels"].items() if key not in _OF_A_COMMIT}
     return spec_yaml(job.spec | {"labels": labels} | ({"name": None} if is_made_up else {}))

@@ -39,7 +39,7 @@ def jobs_page(
     found, following = listing.page(context.database, wanted, limit, cursor, sort, order)
     choices = {
         "model": models,
-        "strategy": [*STRATEGIES, "fit"],
+        "strategy": [*STRATEGIES, "script", "fit"],
         "status": get_args(Status),
         "device": ["cpu", "cuda"],
     }

@@ -29,6 +29,7 @@ _STATUS = {
     "too_large": 413,
     "unsupported_media_type": 415,
     "invalid_bundle": 422,
+    "invalid_profile": 422,
     "invalid_spec": 422,
     "invalid_request": 422,
     "rate_limited": 429,

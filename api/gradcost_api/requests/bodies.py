@@ -34,8 +34,20 @@ async def read_body(request: Request, most_bytes: int) -> bytes:
     return bytes(body)
 
 
+def require_json(request: Request) -> None:
+    if _SYNTAXES.get(media_type := _media_type(request)) != "json":
+        raise _MediaTypeError(
+            f"The Content-Type is {brief(media_type)}. Send application/json, as in: "
+            "curl -H 'Content-Type: application/json' --data-binary @FILE"
+        )
+
+
+def _media_type(request: Request) -> str:
+    return request.headers.get("content-type", "").partition(";")[0].strip().lower()
+
+
 async def _document(request: Request) -> tuple[bytes, str]:
-    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    media_type = _media_type(request)
     if media_type not in _SYNTAXES:
         raise _MediaTypeError(
             f"The Content-Type is {brief(media_type)}. Send application/json, application/yaml or "

@@ -10,7 +10,7 @@ from starlette.concurrency import run_in_threadpool
 
 from gradcost.profile import Value
 from gradcost.schema.answers import Direction, JobSort
-from gradcost.schema.job import Job
+from gradcost.schema.job import Job, precision_of
 from gradcost.service.store import jobs, listing, retention
 from gradcost.system.logs import fields
 from gradcost_api.context import Shared
@@ -29,6 +29,7 @@ _COLUMNS = (
     "simulated",
     "estimated",
     *("created_at", "started_at", "finished_at", "worker", "owner", "error_kind", *_FROM_SPEC),
+    "uploaded",
 )
 
 
@@ -98,5 +99,6 @@ def _flat(job: Job) -> dict[str, Any]:
         "strategy": job.strategy_title.split()[0],
         "estimated": job.estimated,
         "error_kind": job.error and job.error.kind,
+        "precision": precision_of(job.spec),
     }
-    return dict(job) | extra | {key: job.spec[key] for key in _FROM_SPEC}
+    return dict(job) | {key: job.spec[key] for key in _FROM_SPEC} | extra

@@ -70,14 +70,15 @@ def get_modules(request: Request, context: Shared, id: str, format: Format = "js
 def get_html(context: Shared, id: str) -> Response:
     """The job's page, as one file that opens without a server."""
     profile = results.parsed_profile(context.database, id)
-    failure, log = jobs.get(context.database, id).error, results.log(context.database, id)
+    job, log = jobs.get(context.database, id), results.log(context.database, id)
+    page = standalone_page(profile, job.error, log, job.uploaded)
     headers = {"Content-Disposition": f'attachment; filename="gradcost-{id}.html"'}
-    return Response(standalone_page(profile, failure, log), headers=headers, media_type="text/html")
+    return Response(page, headers=headers, media_type="text/html")
 
 
 @router.get("/trace")
 def get_trace(context: Shared, id: str) -> Response:
-    """The recorded step, as a file that Perfetto opens."""
+    """The recorded step, as a file that Perfetto opens. An upload's has no calls."""
     trace = gzip.decompress(results.gzipped_trace(context.database, id))
     headers = {"Content-Disposition": f'attachment; filename="gradcost-{id}.json"'}
     return Response(trace, media_type="application/json", headers=headers)

@@ -12,7 +12,7 @@ from gradcost.cli.result import show_fit, show_result
 from gradcost.client import Client
 from gradcost.errors import SettingError
 from gradcost.report.html.standalone import standalone_page
-from gradcost.report.listings import functions_text, history_text, job_line, jobs_text
+from gradcost.report.listings import functions_text, history_text, job_line, jobs_text, upload_line
 from gradcost.schema.answers import History
 from gradcost.schema.job import Job
 
@@ -40,7 +40,7 @@ def show(options: Namespace) -> int:
         handle = client.job(options.job)
         job = handle.state()
         if options.html:
-            page = standalone_page(handle.profile(), job.error, handle.log())
+            page = standalone_page(handle.profile(), job.error, handle.log(), job.uploaded)
             options.html.write_text(page, encoding="utf-8", errors="replace")
         if options.log:
             print(handle.log(), end="")
@@ -55,6 +55,8 @@ def show(options: Namespace) -> int:
 
 
 def _show_outcome(client: Client, job: Job, as_json: bool) -> int:
+    if job.uploaded:
+        print(upload_line(job), file=sys.stderr if as_json else sys.stdout)
     if job.peak_bytes is not None:
         return show_result(client.job(job.id).profile(), job.error, as_json)
     if job.kind == "fit" and job.status == "succeeded":

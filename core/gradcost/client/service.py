@@ -11,6 +11,7 @@ from pydantic_core import to_json
 from gradcost import settings
 from gradcost.client.connection import Connection, header
 from gradcost.client.handles import FitHandle, JobHandle, SweepHandle
+from gradcost.client.profiles import AnyProfile, profile_json
 from gradcost.delta import Delta
 from gradcost.errors import ServiceError
 from gradcost.profile import Value
@@ -39,6 +40,10 @@ class Client:
     def submit(self, spec: AnySpec, idempotency_key: str | None = None) -> JobHandle:
         """Queue a spec, given as a `Spec`, as plain data or as a file's path."""
         return self.job(self._post("/v1/jobs", _parsed(spec), idempotency_key))
+
+    def upload_profile(self, profile: AnyProfile, idempotency_key: str | None = None) -> JobHandle:
+        """Store a profile as a finished job. Give a `Profile`, plain data or a file's path."""
+        return self.job(self._send("/v1/profiles", profile_json(profile), idempotency_key))
 
     def sweep(
         self,
@@ -138,12 +143,13 @@ class Client:
         self.close()
 
     def _post(self, path: str, document: object, idempotency_key: str | None) -> str:
+        return self._send(path, to_json(document), idempotency_key)
+
+    def _send(self, path: str, content: bytes, idempotency_key: str | None) -> str:
         """Always with a key, so that it can be sent again when its reply is lost."""
         key = header(idempotency_key or secrets.token_hex(16), "The idempotency key")
         headers = {"Content-Type": "application/json", "Idempotency-Key": key}
-        return str(
-            self.request("POST", path, content=to_json(document), headers=headers).json()["id"]
-        )
+        return str(self.request("POST", path, content=content, headers=headers).json()["id"])
 
     def _every(self, kind: type[V], path: str, given: dict[str, Any]) -> Iterator[V]:
         query = {key: value for key, value in given.items() if value}

@@ -39,6 +39,10 @@ def step_events(process: int, name: str, calls: Iterable[Slice], memory: Memory)
         arguments = {"total": moment.live_bytes, **counts}
         time = round((moment.seconds or 0) * 1e6, 3)
         yield {**track, "ph": "C", "name": "live bytes", "ts": time, "args": arguments}
+    if request := memory.failed_request:
+        time = round(max((m.seconds or 0 for m in memory.timeline), default=0) * 1e6, 3)
+        mark = {"ph": "i", "s": "p", "name": "out of memory", "ts": time}
+        yield {**track, **mark, "args": request.model_dump()}
 
 
 def naming(what: str, process: int, thread: int, name: str) -> Event:

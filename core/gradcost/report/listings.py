@@ -18,7 +18,7 @@ def jobs_text(jobs: Sequence[Job]) -> str:
             job.id,
             job.name,
             job.strategy_title,
-            job.status + (f": {job.error.kind}" if job.error else ""),
+            job.status + (f": {job.error.kind}" if job.error else "") + ", uploaded" * job.uploaded,
             bytes_cell(job.peak_bytes, job.estimated),
             seconds_cell(job.step_seconds, job.simulated),
             job.ran_on or job.spec["device"],
@@ -33,6 +33,11 @@ def job_line(job: Job) -> str:
     return inert(
         f"Job {job.id}, {job.name}: {job.status}" + f", {job.progress}" * bool(job.progress)
     )
+
+
+def upload_line(job: Job) -> str:
+    owner = f" by {job.owner}" if job.owner else ""
+    return inert(f"Uploaded{owner} on {job.created_at:%Y-%m-%d}, and not measured by this service.")
 
 
 def functions_text(rows: Sequence[Mapping[str, Any]], group: Grouping | None) -> str:
@@ -67,7 +72,7 @@ def history_text(history: History) -> str:
                 "-" if point.peak_change_bytes is None else signed(point.peak_change_bytes),
                 point.trend.replace("_", " "),
                 seconds_cell(point.step_seconds, point.simulated),
-                point.job_id,
+                point.job_id + " (uploaded)" * point.uploaded,
             )
             for point in history.items
             if point.environment == key

@@ -126,7 +126,7 @@ def _growth_table(growth: Growth, lines: Mapping[str, str]) -> str:
 def _ranks(ranks: list[Rank]) -> str:
     """Of many, those that grow most and then the fullest."""
     ranked = sorted(ranks, key=lambda rank: (-grown_bytes(rank.memory), -rank.memory.peak_bytes))
-    rows = [
+    rows: list[tuple[str, ...]] = [
         (
             str(rank.rank),
             format_bytes(rank.memory.peak_bytes),
@@ -143,7 +143,7 @@ def _ranks(ranks: list[Rank]) -> str:
 
 
 def _rankings(sites: list[Site], functions: list[Function], notes: list[str]) -> list[str]:
-    is_timed = all(function.seconds is not None for function in functions)
+    is_timed = bool(functions) and all(function.seconds is not None for function in functions)
     modules = [
         (title, *_figures(total, is_timed)) for title, total in _top(by_module(functions, sites))
     ]

@@ -80,10 +80,10 @@ def by_phase(functions: list[Function]) -> dict[Phase, float]:
 
 def by_activity(time: Time) -> dict[Activity, float]:
     """Each activity's share of the recorded step's wall time, the largest first."""
-    seconds = time.wall_seconds or {}
+    seconds = {activity: part for activity, part in (time.wall_seconds or {}).items() if part > 0}
     whole = sum(seconds.values())
     ranked = sorted(seconds.items(), key=lambda item: -item[1])
-    return {activity: part / whole for activity, part in ranked if part > 0}
+    return {activity: part / whole for activity, part in ranked}
 
 
 def is_wait(function: Function) -> bool:

@@ -89,6 +89,7 @@ class Point(Value):
     previous_job_id: str | None
     peak_change_bytes: int | None
     trend: Trend
+    uploaded: bool = False
 
 
 class History(Value):
@@ -122,8 +123,9 @@ class FrontierItem(Value):
     model: str
     strategy: str
     batch_size: int | None
-    precision: str
-    optimizer: str
+    # None for a script, which chooses them itself.
+    precision: str | None
+    optimizer: str | None
     environment: str | None
     estimated: bool
     simulated: bool
@@ -132,6 +134,7 @@ class FrontierItem(Value):
     samples_per_second: float | None
     # No other job is as good in both and better in one.
     on_frontier: bool = False
+    uploaded: bool = False
 
 
 class Frontier(Value):

@@ -1,5 +1,6 @@
 """A spec on its way through the service."""
 
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, Literal, Self
 
@@ -11,6 +12,26 @@ from gradcost.system.printable import printable
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
 UNFINISHED: tuple[Status, ...] = ("queued", "running")
+
+
+def is_script(spec: Mapping[str, Any]) -> bool:
+    """Of a spec as it is stored. A script's has the step's fields too, but they say nothing."""
+    return bool(spec["model"]["kind"] == "script")
+
+
+def step_title(spec: Mapping[str, Any]) -> str:
+    return "script" if is_script(spec) else strategy_title(spec)
+
+
+def precision_of(spec: Mapping[str, Any]) -> str | None:
+    return None if is_script(spec) else str(spec["precision"])
+
+
+def is_estimate(
+    spec: Mapping[str, Any], peak_bytes: int | None, step_seconds: float | None
+) -> bool:
+    """A script is never estimated, and has no time if it ran out of memory."""
+    return peak_bytes is not None and step_seconds is None and not is_script(spec)
 
 
 class Failure(Value):
@@ -49,19 +70,21 @@ class Job(Value):
     owner: str | None = None
     sweep_id: str | None = None
     devices: list[str] | None = None
+    # Its profile was measured elsewhere, so the figures are the uploader's word.
+    uploaded: bool = False
 
     @property
     def estimated(self) -> bool:
         """Also true of a job that ran out of memory, and has the estimate of what it needed."""
-        return self.peak_bytes is not None and self.step_seconds is None
+        return is_estimate(self.spec, self.peak_bytes, self.step_seconds)
 
     @property
     def strategy_title(self) -> str:
-        return "fit" if self.kind == "fit" else strategy_title(self.spec)
+        return "fit" if self.kind == "fit" else step_title(self.spec)
 
     @property
     def can_be_fitted(self) -> bool:
-        return self.kind != "fit" and can_estimate(self.spec)
+        return self.kind != "fit" and not is_script(self.spec) and can_estimate(self.spec)
 
     @property
     def finished(self) -> bool:

@@ -12,16 +12,18 @@ _MOST_LABELLED = 12
 _TRAITS: list[Callable[[FrontierItem], str]] = [
     lambda item: item.model,
     lambda item: item.strategy,
-    lambda item: f"batch {item.batch_size or '?'}",
-    lambda item: item.precision,
-    lambda item: item.optimizer.replace("none", "no optimizer"),
+    lambda item: f"batch {item.batch_size or '?'}" * (item.strategy != "script"),
+    lambda item: item.precision or "",
+    lambda item: (item.optimizer or "").replace("none", "no optimizer"),
 ]
 
 
 def item_titles(items: Sequence[FrontierItem]) -> dict[str, str]:
     """By job: only what sets it apart from the others."""
     traits = [trait for trait in _TRAITS if len(set(map(trait, items))) > 1]
-    return {r.job_id: ", ".join(trait(r) for trait in traits) or r.name for r in items}
+    return {
+        r.job_id: ", ".join(filter(None, (trait(r) for trait in traits))) or r.name for r in items
+    }
 
 
 def frontier_chart(frontier: Frontier) -> Chart | None:

@@ -4,13 +4,16 @@ from collections import defaultdict
 from typing import Any
 
 from gradcost.profile import Phase, Profile
+from gradcost.report.growth import grown_bytes, grows_elsewhere, growths
 from gradcost.report.html.schedule import schedule_chart
 from gradcost.report.html.timeline import STACK, live_bytes_chart
 from gradcost.report.modules import module_totals
+from gradcost.report.peak import failed_request_sentence, fullest_rank, peak_lines, varying_peaks
 from gradcost.report.strategies import report_of
 from gradcost.report.strategies.checkpoint import plan_totals
-from gradcost.report.totals import by_phase
+from gradcost.report.totals import by_activity, by_phase
 from gradcost.schema.answers import ModuleTotal
+from gradcost.spec import ScriptModel
 
 _TEXTS = ("name", "module", "source", "phase", "kind")
 _COUNTS = ("calls", "self_used_bytes", "at_peak_bytes", "self_at_peak_bytes")
@@ -26,6 +29,15 @@ def profile_view(profile: Profile) -> dict[str, Any]:
         "phases": _phase_shares(profile),
         "live_chart": live_bytes_chart(profile.memory),
         "rank": report and report.rank,
+        "is_script": isinstance(profile.spec.model, ScriptModel),
+        "peak_lines": peak_lines(profile.memory),
+        "varying_peaks": varying_peaks(profile.memory),
+        "failed_request": failed_request_sentence(profile.memory),
+        "activities": by_activity(profile.time),
+        "growths": growths(profile.memory),
+        "growing_ranks": grows_elsewhere(profile),
+        "grown_bytes": grown_bytes,
+        "fullest": fullest_rank(profile),
         "schedule_chart": schedule_chart,
         "plan_totals": plan_totals,
         "modules": [_module_row(total) for total in module_totals(profile)],
@@ -59,7 +71,7 @@ def _function_columns(profile: Profile) -> dict[str, Any]:
         "indices": {field: [places[row[field]] for row in rows] for field in _TEXTS},
         "counts": {field: [row[field] for row in rows] for field in _COUNTS},
         "nanoseconds": {
-            field: [round(row[field] * 1e9) for row in rows]
+            field: [round((row[field] or 0) * 1e9) for row in rows]
             for field in _TIMES
             if not profile.estimated
         },

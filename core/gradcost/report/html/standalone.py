@@ -13,7 +13,9 @@ from gradcost.schema.job import Failure
 _SCRIPTS = ("theme.js", "page.js", "charts.js", "modules.js", "functions.js")
 
 
-def standalone_page(profile: Profile, failure: Failure | None = None, log: str = "") -> str:
+def standalone_page(
+    profile: Profile, failure: Failure | None = None, log: str = "", uploaded: bool = False
+) -> str:
     files = [chart_library(), *(STATIC / name for name in _SCRIPTS)]
     # Read as text, so that line ends are those that the browser will hash.
     scripts = [file.read_text(encoding="utf-8").replace("</script", r"<\/script") for file in files]
@@ -24,6 +26,7 @@ def standalone_page(profile: Profile, failure: Failure | None = None, log: str =
         **profile_view(profile),
         failure=failure,
         log=log,
+        uploaded=uploaded,
         policy=f"default-src 'none'; script-src {allowed}; style-src 'unsafe-inline'; "
         "img-src data: blob:; base-uri 'none'; form-action 'none'",
         style=Markup((STATIC / "style.css").read_text(encoding="utf-8")),

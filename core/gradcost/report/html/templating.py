@@ -1,5 +1,6 @@
 """The Jinja environment, in which whatever a template prints is escaped, and the static files."""
 
+import shlex
 from datetime import UTC, datetime
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,7 +11,7 @@ from gradcost.errors import SettingError
 from gradcost.report.changes import signed
 from gradcost.report.spec_text import spec_yaml
 from gradcost.report.totals import module_title
-from gradcost.spec.techniques import strategy_title
+from gradcost.schema.job import is_script, step_title
 from gradcost.units import format_bytes, format_flops, format_seconds
 
 STATIC = Path(__file__).parent / "static"
@@ -37,11 +38,13 @@ def make_environment(*folders: Path) -> jinja2.Environment:
         "percent": _percent,
         "signed": signed,
         "module": module_title,
-        "strategy": strategy_title,
+        "strategy": step_title,
+        "shell": shlex.join,
         "age": _age,
         "utc": lambda moment: f"{moment:%Y-%m-%d %H:%M} UTC",
         "yaml": spec_yaml,
     }
+    environment.tests["script"] = is_script
     return environment
 
 

@@ -79,7 +79,7 @@ def overlaid_chart(sides: dict[str, Memory]) -> Chart:
                 "x": clock.places(memory),
                 "y": [size.of(moment.live_bytes) for moment in memory.timeline],
                 "text": [moment.phase for moment in memory.timeline],
-                "mode": "lines",
+                "mode": "lines" if memory.timeline[1:] else "markers",
                 "line": {"width": 2, "shape": "hv", "color": colour},
                 "hovertemplate": f"%{{y:,.1f}} {size.name} in %{{text}}",
             }

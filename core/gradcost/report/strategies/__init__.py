@@ -1,5 +1,6 @@
 """How each strategy's part of a profile is shown. Its page is in `html/templates/strategies/`."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -42,4 +43,15 @@ _REPORTS = {
 def report_of(profile: Profile) -> tuple[Report | None, Any]:
     """And the strategy's summary. A plain step has neither."""
     report = _REPORTS.get(profile.strategy["kind"])
-    return report, report and report.summary.model_validate(profile.strategy)
+    return report, report and report.summary.model_validate(with_nans(profile.strategy))
+
+
+def summary_kind(kind: str) -> type[Value] | None:
+    return _REPORTS[kind].summary if kind in _REPORTS else None
+
+
+def with_nans(summary: dict[str, Any]) -> dict[str, Any]:
+    """A Newton step can diverge, and JSON has null for a loss that is not finite."""
+    if not isinstance(losses := summary.get("losses"), list):
+        return summary
+    return summary | {"losses": [math.nan if loss is None else loss for loss in losses]}

@@ -79,7 +79,8 @@ def pipeline_events(summary: PipelineSummary, calls: Iterable[Slice]) -> Iterato
             by_stage.append([])
         else:
             by_stage[-1].append(call)
-    for stage, own in zip(summary.stages, by_stage, strict=True):
+    # An uploaded profile has no calls.
+    for stage, own in zip(summary.stages, by_stage or [[] for _ in summary.stages], strict=True):
         yield from step_events(2 + stage.index, f"stage {stage.index}, recorded", own, stage.memory)
 
 

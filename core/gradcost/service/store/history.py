@@ -1,4 +1,4 @@
-"""Follow a name over time, in a table of small rows, so that no profile has to be opened.
+"""Follow a name over time, in a table of small rows, so that few profiles have to be opened.
 
 A point is held against the one before it with the same repository, branch and environment. That one
 is never of an edited tree. It is looked up when it is read, because an older commit may be measured
@@ -15,12 +15,14 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from gradcost.delta.threshold import FLOOR_BYTES, PERCENT, direction_of
-from gradcost.profile import Environment
+from gradcost.delta.chance import counted_bytes
+from gradcost.delta.threshold import FLOOR_BYTES, PERCENT, directions_of
+from gradcost.delta.values import Figure
+from gradcost.profile import Environment, Memory
 from gradcost.schema.answers import History, Point, Series, Trend
 from gradcost.service.store.cursors import beyond, cursor_at, place_of
 from gradcost.service.store.database import Database
-from gradcost.service.store.tables import history
+from gradcost.service.store.tables import history, jobs, profiles
 
 # What a spec may change, and still ask for the same step. The device is in the environment.
 _ASIDE = (
@@ -50,6 +52,10 @@ _POINTS = (
     sa.select(
         *(history.c[name] for name in Point.model_fields if name in history.c),
         history.c.number,
+        sa.select(jobs.c.uploaded)
+        .where(jobs.c.number == history.c.number)
+        .scalar_subquery()
+        .label("uploaded"),
         history.c.gated_peak_bytes,
         _previous.c.job_id.label("previous_job_id"),
         (history.c.peak_bytes - _previous.c.peak_bytes).label("peak_change_bytes"),
@@ -107,11 +113,11 @@ def page(
         number, at = place_of(cursor, datetime, needs_value=True)
         query = query.where(beyond([history.c.at, history.c.number], [at, number], True))
     rows = database.dicts(query.limit(limit + 1))
-    environments = {}
+    environments, counted = {}, _counted(database, rows[:limit])
     for row in rows[:limit]:
         row["environment"], environment = environment_of(row["environment"])
         environments[row["environment"]] = environment
-        row["trend"] = _trend(row, asked.percent, asked.floor_bytes)
+        row["trend"] = _trend(row, counted.get(row["job_id"]), asked)
     last = rows[limit - 1] if rows[limit:] else None
     following = cursor_at(last["number"], last["at"]) if last else None
     return History.model_validate(
@@ -140,13 +146,56 @@ def environment_of(text: str) -> tuple[str, Environment]:
     return _digest(text)[:8], Environment.model_validate_json(text)
 
 
-def _trend(row: dict[str, Any], percent: float, floor_bytes: int) -> Trend:
+def _counted(database: Database, rows: list[dict[str, Any]]) -> dict[str, dict[Figure, int]]:
+    """By job, for the points that the table's own figures cannot settle."""
+    judged = [row for row in rows if row["is_same_spec"]]
+    leaking = _with_other_leaks(database, _ids(judged))
+    doubtful = [row for row in judged if any(_changes(row).values()) or _ids([row]) & leaking]
+    memories = _memories(database, _ids(doubtful))
+    return {
+        row["job_id"]: counted_bytes(memories[row["previous_job_id"]], memories[row["job_id"]])
+        for row in doubtful
+        # A job may have been deleted a moment ago.
+        if _ids([row]) <= memories.keys()
+    }
+
+
+def _ids(rows: list[dict[str, Any]]) -> set[str]:
+    return {row[key] for row in rows for key in ("job_id", "previous_job_id")}
+
+
+def _with_other_leaks(database: Database, ids: set[str]) -> set[str]:
+    """Garbage and the host's leak have no column. Only a user's code makes them."""
+    if not ids:
+        return set()
+    with_code = sa.select(jobs.c.id).where(jobs.c.id.in_(ids), jobs.c.needs_code)
+    names = ("garbage_bytes_per_step", "host_leak_bytes_per_step")
+    figures = (profiles.c.document["memory", name] for name in names)
+    query = sa.select(profiles.c.job_id, *figures).where(profiles.c.job_id.in_(with_code))
+    return {job_id for job_id, *leaks in database.rows(query) if any(leaks)}
+
+
+def _memories(database: Database, ids: set[str]) -> dict[str, Memory]:
+    query = sa.select(profiles.c.job_id, profiles.c.document["memory"])
+    rows = database.rows(query.where(profiles.c.job_id.in_(ids))) if ids else []
+    return {job_id: Memory.model_validate(memory | {"timeline": []}) for job_id, memory in rows}
+
+
+def _changes(row: dict[str, Any]) -> dict[Figure, int]:
+    return {
+        "peak_bytes": row["gated_peak_bytes"] - row["previous_gated_bytes"],
+        "leak_bytes_per_step": row["leak_bytes_per_step"] - row["previous_leak_bytes"],
+    }
+
+
+def _trend(row: dict[str, Any], counted: dict[Figure, int] | None, asked: Query) -> Trend:
     if row["previous_job_id"] is None:
         return "first"
     if not row["is_same_spec"]:
         return "spec_changed"
-    peak = direction_of(row["previous_gated_bytes"], row["gated_peak_bytes"], percent, floor_bytes)
-    leak = row["leak_bytes_per_step"] - row["previous_leak_bytes"]
+    peak, leak = directions_of(
+        row["previous_gated_bytes"], counted or _changes(row), asked.percent, asked.floor_bytes
+    )
     if peak > 0 or leak > 0:
         return "regressed"
     return "improved" if peak < 0 or leak < 0 else "unchanged"

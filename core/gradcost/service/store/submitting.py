@@ -1,10 +1,13 @@
-"""Put jobs in the queue: all of a request's or none, and no more than their owner may have."""
+"""Put jobs in the queue: all of a request's or none, and no more than their owner may have.
+
+An uploaded profile's job is stored here too. It has ended, and is never in the queue.
+"""
 
 import hashlib
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -12,9 +15,11 @@ import sqlalchemy as sa
 from sqlalchemy.exc import IntegrityError
 
 from gradcost.errors import ConflictError, GradcostError, QueueFullError, SpecTooLargeError
-from gradcost.schema.job import Job
+from gradcost.profile import Profile
+from gradcost.schema.job import Failure, Job, is_script
+from gradcost.service.store import results
 from gradcost.service.store.database import Database
-from gradcost.service.store.jobs import SELECT_JOBS, get_fit, job_of
+from gradcost.service.store.jobs import SELECT_JOBS, ending, get, get_fit, job_of
 from gradcost.service.store.lanes import lane_of
 from gradcost.service.store.tables import fits, jobs, labels, sweeps
 from gradcost.spec import Spec
@@ -56,13 +61,13 @@ def submit_each(
             with database.transaction() as connection:
                 _add(database, connection, [sender for _, sender in requests], rows)
             return [Job.model_validate(_UNSTARTED | row) for row in rows]
-    results: list[Job | Exception] = []
+    answers: list[Job | Exception] = []
     for request in requests:
         try:
-            results.append(submit(database, *request))
+            answers.append(submit(database, *request))
         except GradcostError as error:
-            results.append(error)
-    return results
+            answers.append(error)
+    return answers
 
 
 def submit(database: Database, spec: Spec, sender: Sender) -> Job:
@@ -83,15 +88,45 @@ def submit_fit(database: Database, question: Question, sender: Sender) -> Job:
 def _submit_row(
     database: Database, sender: Sender, row: dict[str, Any], question: dict[str, Any] | None
 ) -> Job:
-    more = [fits.insert().values(job_id=row["id"], question=question)] if question else []
+    def more(connection: sa.Connection) -> None:
+        if question:
+            connection.execute(fits.insert().values(job_id=row["id"], question=question))
+
     query = SELECT_JOBS.where(jobs.c.idempotency_key == row["idempotency_key"])
     if (earlier := _insert(database, sender, [row], more, query)) is None:
         return Job.model_validate(_UNSTARTED | row)
     job = job_of(earlier)
     asked = get_fit(database, job.id)[0] if job.kind == "fit" else None
-    if (job.spec, asked) != (row["spec"], question):
+    if job.uploaded or (job.spec, asked) != (row["spec"], question):
         raise ConflictError(
             f"This Idempotency-Key made job {job.id}, from another spec. Use a new key."
+        )
+    return job
+
+
+def store_upload(
+    database: Database,
+    profile: Profile,
+    failure: Failure | None,
+    gzipped_trace: bytes,
+    sender: Sender,
+) -> Job:
+    """With a key that was used before, returns the job that it made then."""
+    row = _single_row(profile.spec, sender) | ending("failed" if failure else "succeeded", failure)
+    # Its spec may name a bundle, which is not the uploader's to keep from `prune` or to export.
+    row.update(uploaded=True, bundle=None, lane="", created_at=row["finished_at"])
+
+    def more(connection: sa.Connection) -> None:
+        results.save(connection, row["id"], profile, gzipped_trace)
+
+    query = SELECT_JOBS.where(jobs.c.idempotency_key == row["idempotency_key"])
+    if (earlier := _insert(database, replace(sender, max_queued=None), [row], more, query)) is None:
+        return get(database, row["id"])
+    job = job_of(earlier)
+    is_alike = job.uploaded and job.error == failure
+    if not (is_alike and results.profile(database, job.id) == profile.model_dump(mode="json")):
+        raise ConflictError(
+            f"This Idempotency-Key made job {job.id}, from another request. Use a new key."
         )
     return job
 
@@ -115,7 +150,7 @@ def submit_sweep(database: Database, name: str, specs: Sequence[Spec], sender: S
     )
     rows = [_row(spec, sender, now) | {"sweep_id": sweep_id} for spec in specs]
     query = sa.select(sweeps).where(sweeps.c.idempotency_key == sender.stored_key)
-    earlier = _insert(database, sender, rows, [insert], query)
+    earlier = _insert(database, sender, rows, lambda writer: writer.execute(insert), query)
     if earlier is not None and earlier.digest != digest:
         raise ConflictError(
             f"This Idempotency-Key made sweep {earlier.id}, from another grid. Use a new key."
@@ -127,7 +162,7 @@ def _insert(
     database: Database,
     sender: Sender,
     rows: list[dict[str, Any]],
-    more: list[sa.Insert],
+    more: Callable[[sa.Connection], object],
     earlier: sa.Select[Any],
 ) -> sa.Row[Any] | None:
     """Returns what `earlier` finds, if the sender's key was used before."""
@@ -149,11 +184,10 @@ def _add(
     connection: sa.Connection,
     senders: list[Sender],
     rows: list[dict[str, Any]],
-    more: Sequence[sa.Insert] = (),
+    more: Callable[[sa.Connection], object] = lambda _: None,
 ) -> None:
     connection.execute(_INSERT_JOB, rows)
-    for insert in more:
-        connection.execute(insert)
+    more(connection)
     if named := [
         {"job_id": row["id"], "key": key, "value": value}
         for row in rows
@@ -182,7 +216,7 @@ def _row(spec: Spec, sender: Sender, now: datetime) -> dict[str, Any]:
         "name": spec.name,
         # Postgres limits the length of what it indexes.
         "model": spec.model.title[:MAX_NAME],
-        "strategy": spec.strategy.kind,
+        "strategy": "script" if is_script(document) else spec.strategy.kind,
         "device": spec.device,
         "needs_code": spec.needs_code,
         "bundle": spec.source and spec.source.bundle,

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from gradcost.delta.frontier import frontier_of
 from gradcost.errors import NotFoundError
 from gradcost.schema.answers import FrontierItem, Sweep
-from gradcost.schema.job import UNFINISHED, Worker
+from gradcost.schema.job import UNFINISHED, Worker, is_estimate, is_script, precision_of, step_title
 from gradcost.service.store import workers
 from gradcost.service.store.database import Database
 from gradcost.service.store.history import environment_of
@@ -16,7 +16,6 @@ from gradcost.service.store.jobs import as_id, cancel_where, no_such
 from gradcost.service.store.lanes import demand_in
 from gradcost.service.store.tables import history, jobs, sweeps
 from gradcost.spec.names import brief
-from gradcost.spec.techniques import strategy_title
 
 
 def get(database: Database, sweep_id: str, per: Literal["step", "sample"] | None = None) -> Sweep:
@@ -60,14 +59,15 @@ def _item(row: sa.Row[Any], alive: list[Worker]) -> FrontierItem:
         if row.status == "queued"
         else row.progress,
         model=row.model,
-        strategy="fit" if row.kind == "fit" else strategy_title(row.spec),
+        strategy="fit" if row.kind == "fit" else step_title(row.spec),
         batch_size=samples,
-        precision=row.spec["precision"],
-        optimizer=row.spec["optimizer"]["kind"],
+        precision=precision_of(row.spec),
+        optimizer=None if is_script(row.spec) else row.spec["optimizer"]["kind"],
         environment=row.environment and environment_of(row.environment)[0],
-        estimated=row.peak_bytes is not None and row.step_seconds is None,
+        estimated=is_estimate(row.spec, row.peak_bytes, seconds),
         simulated=row.simulated,
         peak_bytes=row.peak_bytes,
         step_seconds=seconds,
         samples_per_second=samples / seconds if samples and seconds else None,
+        uploaded=row.uploaded,
     )

@@ -80,6 +80,8 @@ jobs = sa.Table(
     sa.Column("lane", sa.Text, nullable=False, server_default=""),
     # Those of its worker that it has.
     sa.Column("devices", sa.JSON(none_as_null=True)),
+    # Its profile was measured elsewhere, and no worker has had it.
+    sa.Column("uploaded", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.Index("jobs_by_time", "created_at", "number"),
     *(
         sa.Index(f"jobs_by_{column}", column, "created_at", "number")

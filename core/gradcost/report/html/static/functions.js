@@ -1,7 +1,7 @@
 // The table of functions. It filters, groups and sorts as GET /v1/jobs/{id}/functions does, but
 // here, because the saved page has no server.
 "use strict";
-{
+if (document.getElementById("functions-data")) {
   const { element, view, moduleTitle } = gradcost;
   const PAGE = 15;
   const { indices, counts, nanoseconds, texts, lines } = gradcost.data("functions");
