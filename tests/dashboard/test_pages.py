@@ -9,6 +9,7 @@ from gradcost.report.html.standalone import standalone_page
 from gradcost.schema.job import Failure, Hardware, Worker
 from gradcost.service.store import tokens, workers
 from gradcost.units import format_bytes
+from tests.report import watched
 from tests.support.measuring import profile_of
 from tests.support.processes import Running, gradcost
 from tests.support.queueing import claim, saved, submit
@@ -229,6 +230,31 @@ def test_a_saved_page_opens_without_a_server_with_its_strategys_panel(page, tmp_
     visit(page, f"{file.as_uri()}?by=flops")
     expect(page.locator("#headline .predicted")).to_have_count(1)
     assert not re.search(r"\d (ms|µs)|NaN|[Mm]easured", page.locator("main").inner_text())
+
+
+@on_sqlite
+def test_an_uploaded_scripts_texts_stay_text_and_fit_a_phone(page, api, mlp_profile, tmp_path):
+    sites = [watched.site(NASTY, 4, NASTY)]
+    growth = {**watched.LEAK, **watched.GARBAGE, **watched.HOST_LEAK}
+    growth |= dict.fromkeys(["leak_sites", "garbage_sites", "host_leak_sites"], sites)
+    running = watched.script(mlp_profile, ["python", "a.py", NASTY, "x" * 200], **growth)
+    profiles = [watched.with_ranks(running, {}), watched.out_of_memory(mlp_profile, source=NASTY)]
+    ran, failed = (
+        Client(api.url).upload_profile(profile.model_copy(update={"lines": {NASTY: NASTY}})).id
+        for profile in profiles
+    )
+    (file := tmp_path / "page.html").write_bytes(api.get(f"/v1/jobs/{failed}/html").content)
+    paths = ["/", f"/jobs/{ran}", f"/jobs/{failed}", f"/compare?base={ran}&head={failed}"]
+    page.set_viewport_size({"width": 360, "height": 740})
+    for url in [*(api.url + path for path in paths), file.as_uri()]:
+        visit(page, url)
+        shown = page.locator("main").inner_text()
+        assert "onerror=alert(1)" in shown and "uploaded" in shown, url
+        assert not re.search("NaN|fp32|Fit it", shown), url
+        assert page.locator("main img, svg a").count() == 0, url
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360, url
+    expect(page.locator("#headline")).to_contain_text("asking for 4.00 GB more")
+    expect(page.locator("#icicle .slice")).not_to_have_count(0)
 
 
 @on_sqlite

@@ -25,8 +25,8 @@ class _Clock:
     """Where an estimate is among them, the moments lie evenly spaced, in their order."""
 
     def __init__(self, memories: list[Memory]) -> None:
-        ends = [memory.timeline[-1].seconds for memory in memories]
-        self._unit = None if None in ends else time_unit(filter(None, ends))
+        ends = [memory.timeline[-1].seconds for memory in memories if memory.timeline[1:]]
+        self._unit = None if None in ends or not ends else time_unit(filter(None, ends))
 
     def places(self, memory: Memory) -> list[float]:
         if self._unit is None:
@@ -70,21 +70,27 @@ def live_bytes_chart(memory: Memory) -> Chart:
 def overlaid_chart(sides: dict[str, Memory]) -> Chart:
     clock = _Clock([*sides.values()])
     size = byte_unit(memory.peak_bytes for memory in sides.values())
+    end = max(clock.places(memory)[-1] for memory in sides.values()) or 100
     lines, marks = [], []
     for (side, memory), colour in zip(sides.items(), SERIES_COLOURS, strict=False):
+        moments, x, dash = memory.timeline, clock.places(memory), "solid"
+        at = x
+        if not moments[1:]:
+            # The one moment of a run out of memory has no place in time, so it is a level.
+            moments, x, at, dash = moments * 2, [0, end], [0.75 * end], "dash"
         lines.append(
             {
                 "type": "scatter",
                 "name": label(side, 60),
-                "x": clock.places(memory),
-                "y": [size.of(moment.live_bytes) for moment in memory.timeline],
-                "text": [moment.phase for moment in memory.timeline],
-                "mode": "lines" if memory.timeline[1:] else "markers",
-                "line": {"width": 2, "shape": "hv", "color": colour},
+                "x": x,
+                "y": [size.of(moment.live_bytes) for moment in moments],
+                "text": [moment.phase for moment in moments],
+                "mode": "lines",
+                "line": {"width": 2, "shape": "hv", "color": colour, "dash": dash},
                 "hovertemplate": f"%{{y:,.1f}} {size.name} in %{{text}}",
             }
         )
-        marks.append(_peak_mark(memory, clock.places(memory), size, "", colour))
+        marks.append(_peak_mark(memory, at, size, "", colour))
     marks[0] |= {"ax": -50}
     marks[-1] |= {"ax": 50}
     top = 1.18 * max(size.of(memory.peak_bytes) for memory in sides.values())
