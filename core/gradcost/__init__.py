@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from gradcost.delta import Delta, compare
     from gradcost.engine.curvature import Block, Blocks, NewtonCG, QuantityResults, hbp, quantities
     from gradcost.engine.measure.recorder import Recording, memory_report, record, scope
+    from gradcost.engine.measure.watch import Watch, step, watch
     from gradcost.engine.slicing.microbatches import Microbatch, microbatches
     from gradcost.engine.techniques.checkpoint import CheckpointPlan, plan_checkpoints
     from gradcost.engine.techniques.pipeline import Pipeline, Stage, split
@@ -57,6 +58,7 @@ __all__ = [
     "Spec",
     "SpecError",
     "Stage",
+    "Watch",
     "compare",
     "hbp",
     "memory_report",
@@ -67,6 +69,8 @@ __all__ = [
     "record",
     "scope",
     "split",
+    "step",
+    "watch",
 ]
 
 _MODULES = {
@@ -74,6 +78,7 @@ _MODULES = {
     "delta": ["Delta", "compare"],
     "engine.curvature": ["Block", "Blocks", "NewtonCG", "QuantityResults", "hbp", "quantities"],
     "engine.measure.recorder": ["Recording", "memory_report", "record", "scope"],
+    "engine.measure.watch": ["Watch", "step", "watch"],
     "engine.slicing.microbatches": ["Microbatch", "microbatches"],
     "engine.techniques.checkpoint": ["CheckpointPlan", "plan_checkpoints"],
     "engine.techniques.pipeline": ["Pipeline", "Stage", "split"],

@@ -1,5 +1,8 @@
 """What a run measured. `docs/profile.md` defines every number."""
 
+import os
+from importlib import import_module
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -79,7 +82,7 @@ class Moment(Value):
 class FailedRequest(Value):
     """The allocation at which a step ran out of memory."""
 
-    # None where it was not torch's allocator that failed.
+    # None unless torch's own error ended the step.
     bytes: int | None
     source: str | None
     # Counted from 1. The first step includes the script's set-up.
@@ -330,6 +333,16 @@ class Profile(Value):
     files: dict[str, str] = {}
     # The top level has the fullest.
     ranks: Omissible[list[Rank]] = None
+
+    def save(self, file: str | os.PathLike[str]) -> None:
+        """As JSON, or as a page if the name ends in `.html`."""
+        path = Path(file)
+        if path.suffix.lower() in (".html", ".htm"):
+            # By name, because the reports are built on this module.
+            text = import_module("gradcost.report.html.standalone").standalone_page(self)
+        else:
+            text = self.model_dump_json()
+        path.write_text(text, encoding="utf-8", errors="replace")
 
     def __str__(self) -> str:
         # The default would print every function.

@@ -27,6 +27,12 @@ PROGRESS = "progress"
 EXITED = "exited"
 
 
+NO_STEP = (
+    "A step ends when a torch optimizer's step() returns. In a loop without one, call "
+    "gradcost.step() at the end of each step."
+)
+
+
 class Request(Value):
     spec: Spec
     # The config of `spec.model.id`, fetched by the supervisor.

@@ -56,11 +56,14 @@ def test_jobs_fail_and_are_cancelled_without_harm_to_the_next(environment, tmp_p
         raising, crashing, telling = (client.submit({"model": factory(name)}) for name in names)
         waiting = client.submit({"model": factory("waits", folder=str(tmp_path))})
         last = client.submit({"model": MLP})
+        command = ["python", str(ROOT / "examples/train.py"), "--batch-size", "2"]
+        script = client.submit({"model": {"kind": "script", "command": command}, "steps": 4})
         pids = waiting_pids(tmp_path)
         eventually(lambda: "waiting for go" in waiting.log())
         assert (waiting.state().progress, last.state().status) == ("building the model", "queued")
         waiting.cancel()
         assert last.wait(timeout=90).functions
+        assert script.wait(timeout=90).memory.leak_bytes_per_step == 4 * 2 * 100
         assert eventually(lambda: all(map(is_gone, pids)))
         for job, kind in ((raising, "model_error"), (crashing, "crash"), (waiting, "cancelled")):
             with pytest.raises(JobFailedError) as caught:

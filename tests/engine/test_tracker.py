@@ -50,11 +50,13 @@ def test_a_leak_in_the_last_step_is_found_with_its_line():
     assert profile.time.step_seconds is None
 
 
-@pytest.mark.parametrize(
-    ("kinds", "words"), [(["timed", "recorded"], "come last"), ([], "No step")]
-)
-def test_steps_in_the_wrong_order_are_refused_and_leave_nothing_running(kinds, words):
-    with pytest.raises(RecordingError, match=words):
-        own_loop(kinds)
+def test_a_step_after_a_timed_one_has_the_same_bytes(mlp_profile):
+    memory = own_loop(["warm-up", "timed", "timed", "recorded"]).memory
+    assert memory.at_peak == mlp_profile.memory.at_peak
+
+
+def test_a_loop_without_a_recorded_step_is_refused_and_leaves_nothing_running():
+    with pytest.raises(RecordingError, match="No step"):
+        own_loop([])
     assert gc.isenabled()
     assert own_loop(["recorded"]).memory.peak_bytes > 0

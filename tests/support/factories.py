@@ -97,6 +97,67 @@ def numpy_inputs():
     return workload | {"inputs": torch.from_numpy(numpy.ones((4, 8), dtype="float32"))}
 
 
+def leaks_now_and_then(every):
+    def act(model, _):
+        if model.steps % every == 0:
+            model.kept.append(torch.ones(1000))
+
+    return acting(act)
+
+
+def chains_a_graph():
+    def act(model, hidden):
+        model.level = getattr(model, "level", 0) + hidden
+
+    return acting(act)
+
+
+def keeps_arrays():
+    return acting(lambda model, hidden: model.kept.append(hidden.detach().numpy().repeat(100)))
+
+
+class RandomDepth(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(24))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x).tanh() if torch.rand([]) < 0.5 else x
+        return x.sum()
+
+
+def random_depth():
+    return {"model": RandomDepth(), "inputs": torch.randn(512, 16)}
+
+
+def own_optimizer():
+    workload = plain()
+    return workload | {"optimizer": torch.optim.Adam(workload["model"].parameters(), amsgrad=True)}
+
+
+def own_step(is_named=False, extra=None):
+    generator, critic, kept = nn.Linear(8, 16), nn.Linear(16, 1), []
+    optimizer, noise = torch.optim.Adam(generator.parameters()), torch.randn(4, 8)
+
+    def step():
+        optimizer.zero_grad()
+        scores = critic(generator(noise))
+        scores.sum().backward()
+        optimizer.step()
+        kept.append(scores.detach().exp())
+
+    named = {"models": {"g": generator, "d": critic}} if is_named else {}
+    return {"step": step, **named, **(extra or {})}
+
+
+def parses_arguments():
+    import argparse
+
+    argparse.ArgumentParser().parse_args()
+    return plain()
+
+
 def tries_out_a_module():
     nn.Linear(8, 1000)(torch.ones(1, 8))
     return plain()

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from gradcost.cli.flags import make_parser
+from gradcost.cli.flags import parse
 from gradcost.errors import GradcostError, JobFailedError, ServiceError
 from gradcost.system.printable import printable
 
@@ -20,7 +20,7 @@ _BAD_INPUT = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = make_parser().parse_args(arguments)
+    options = parse(sys.argv[1:] if arguments is None else arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # JSON is UTF-8 in any locale, and a name must not cost the user a finished report.
         sys.stdout.reconfigure(encoding="utf-8")

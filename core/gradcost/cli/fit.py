@@ -9,6 +9,7 @@ from gradcost import settings
 from gradcost.cli.files import check_writable
 from gradcost.cli.progress import ProgressLine
 from gradcost.cli.result import show_fit
+from gradcost.cli.target import spec_of
 from gradcost.client import Client
 from gradcost.errors import SettingError
 from gradcost.fit import solve
@@ -18,12 +19,11 @@ from gradcost.launch.variants import run_variant
 from gradcost.report.spec_text import spec_yaml
 from gradcost.schema.answers import Fit
 from gradcost.spec.fit import Question, parse_question
-from gradcost.spec.reader import read_spec
 
 
 def fit(options: Namespace) -> int:
     asked = {name: getattr(options, name) for name in ("budget", "devices", "max_batch", "runs")}
-    question = parse_question({"spec": read_spec(options.spec).model_dump(mode="json"), **asked})
+    question = parse_question({"spec": spec_of(options).model_dump(mode="json"), **asked})
     check_writable("--save", options.save)
     with ProgressLine() as line:
         answer = (

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,25 @@ import gradcost
 from gradcost.settings import DEFAULT_PORT
 from gradcost.units import parse_size
 
+_SPEC_SUFFIXES = (".json", ".yaml", ".yml", ".toml")
 _AGE_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    """What follows `--` is a command to measure, and flags that are not ours are a script's."""
+    parser, ours, command = make_parser(), list(arguments), []
+    if ours[:1] not in (["run"], ["submit"]):
+        return parser.parse_args(ours)
+    if "--" in ours:
+        cut = ours.index("--")
+        # `--` may also stand before a spec's file whose name begins with a dash.
+        if not (len(ours) == cut + 2 and ours[-1].lower().endswith(_SPEC_SUFFIXES)):
+            ours, command = ours[:cut], ours[cut + 1 :]
+    options, unknown = parser.parse_known_args(ours)
+    if unknown and not (options.spec and options.spec.suffix == ".py"):
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}. A command goes after --.")
+    options.command = unknown + command
+    return options
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -33,11 +52,21 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def _add_measuring(commands: Any) -> None:
-    run = _command(commands, "run", "run:run", "measure a spec here, with no service")
-    submit = _command(commands, "submit", "submit:submit", "send a spec to the service")
+    run = _command(commands, "run", "run:run", "measure a script or a spec here, with no service")
+    submit = _command(commands, "submit", "submit:submit", "send a script or a spec to the service")
     sweep = _command(commands, "sweep", "submit:sweep", "send it across a grid, as one group")
+    for command in (run, submit):
+        command.usage = "%(prog)s [flags] SPEC\n       %(prog)s [flags] -- COMMAND..."
+        command.add_argument(
+            "spec",
+            type=Path,
+            nargs="?",
+            metavar="SPEC",
+            help="a JSON, YAML or TOML file, or a .py script",
+        )
+        _add_changes(command)
+    sweep.add_argument("spec", type=Path, metavar="SPEC", help="a JSON, YAML or TOML file")
     for command in (run, submit, sweep):
-        command.add_argument("spec", type=Path, metavar="SPEC", help="a JSON, YAML or TOML file")
         _add_json(command)
     run.add_argument(
         "--tensors", type=Path, metavar="FILE", help="save the first gradients as safetensors"
@@ -66,6 +95,7 @@ def _add_uploading(commands: Any) -> None:
 def _add_fitting(commands: Any) -> None:
     fit = _command(commands, "fit", "fit:fit", "find the fastest way to stay within a budget")
     fit.add_argument("spec", type=Path, metavar="SPEC", help="a JSON, YAML or TOML file")
+    _add_changes(fit)
     fit.add_argument("--budget", type=_size, required=True, metavar="SIZE", help="for the peak")
     fit.add_argument("--devices", type=_count, default=1, metavar="N", help="more allow a pipeline")
     fit.add_argument("--max-batch", action="store_true", help="find each strategy's largest batch")
@@ -203,6 +233,20 @@ def _add_maintenance(commands: Any) -> None:
     import_ = _command(commands, "import", "maintenance:import_", "add a file's results")
     import_.add_argument("file", type=Path, metavar="FILE", help="an export, or a gradcost.db")
     _add_data(migrate, prune, export, import_)
+
+
+def _add_changes(command: Any) -> None:
+    command.set_defaults(command=[])
+    command.add_argument(
+        "--steps", type=_count, metavar="N", help="how many to watch (a script's default: 30)"
+    )
+    command.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="FIELD=VALUE",
+        help="change the spec; may be repeated",
+    )
 
 
 def _add_data(*commands: Any) -> None:

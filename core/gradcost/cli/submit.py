@@ -5,6 +5,7 @@ from argparse import Namespace
 
 from gradcost.cli.progress import ProgressLine
 from gradcost.cli.result import show_result
+from gradcost.cli.target import spec_of
 from gradcost.client import Client
 from gradcost.errors import JobFailedError, SettingError, SpecError
 from gradcost.report.listings import sweep_text
@@ -15,7 +16,7 @@ from gradcost.spec.yaml_text import load_yaml
 
 
 def submit(options: Namespace) -> int:
-    spec = read_spec(options.spec)
+    spec = spec_of(options)
     with Client(options.url) as client:
         job = client.submit(spec)
         address = f"{client.url}/jobs/{job.id}"

@@ -36,6 +36,12 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     return bool(said) or is_out_of_memory(error.__cause__)
 
 
+def requested_bytes(error: BaseException | None) -> int | None:
+    """As the allocator's message gives them. CUDA's has three digits."""
+    found = re.search(r"ried to allocate ([\d.]+) (bytes|[KMG]iB)", str(error))
+    return found and round(float(found[1]) * 1024 ** "bKMG".index(found[2][0]))
+
+
 def unless_out_of_memory(attempt: Callable[[], T]) -> T | None:
     try:
         return attempt()

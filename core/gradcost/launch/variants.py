@@ -18,7 +18,9 @@ def measure_or_estimate(server: ForkServer, launch: Launch) -> Outcome:
         return supervise(server, launch)
     except JobFailedError as error:
         spec = launch.spec
-        is_estimable = not spec.estimate and can_estimate(vars(spec))
+        is_estimable = (
+            not spec.estimate and spec.model.kind != "script" and can_estimate(vars(spec))
+        )
         if error.kind != "out_of_memory" or not is_estimable:
             raise
         failure = Failure.of(error)

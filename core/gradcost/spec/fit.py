@@ -22,6 +22,12 @@ class Question(Section):
 
     @model_validator(mode="after")
     def _check_spec(self) -> Self:
+        if self.spec.model.kind == "script":
+            raise RefusalError(
+                "is a script, whose step gradcost cannot change. Give a factory, of kind python.",
+                "spec",
+                "model",
+            )
         if not self.spec.strategy.can_estimate:
             raise RefusalError(
                 f"is {self.spec.strategy.kind}, and a fit is for an ordinary step. Remove it.",

@@ -91,7 +91,7 @@ def _check_limits(text: str) -> None:
 
 
 def _prepare(node: yaml.Node, place: Place) -> None:
-    """Refuse repeated keys, and keep keys, names, labels and a command as typed: `1.10` is not `1.1`."""
+    """Refuse repeated keys. Keys, names, labels and commands stay as typed: `1.10` is not `1.1`."""
     if len(place) > MAX_DEPTH:
         raise SpecError(TOO_DEEP)
     if isinstance(node, yaml.SequenceNode):

@@ -6,8 +6,8 @@ from importlib import metadata
 import torch
 
 import gradcost
+from gradcost.engine.import_roots import LIBRARIES
 from gradcost.engine.measure.recorder.devices import Device, device_for
-from gradcost.engine.models.extras import LIBRARIES
 from gradcost.engine.ops.estimating import kind_of
 from gradcost.profile import Environment
 from gradcost.spec import Spec

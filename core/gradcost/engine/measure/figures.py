@@ -1,27 +1,20 @@
 """From the steps that were tracked to a profile's figures."""
 
 import statistics
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TypeVar
 
-from gradcost.engine.measure.recorder.analysis import Analysis
+from gradcost.engine.measure.history import History, TrackedStep
+from gradcost.engine.measure.notes import notes_of
 from gradcost.engine.measure.recorder.calls import Call
-from gradcost.engine.measure.recorder.devices import Counters
-from gradcost.engine.measure.recorder.ledger import Origin, largest_sites
+from gradcost.engine.measure.recorder.ledger import largest_sites
+from gradcost.engine.measure.recorder.owners import Owners
+from gradcost.engine.measure.recorder.wall import wall_seconds
 from gradcost.engine.ops import estimating
-from gradcost.profile import Function, Memory, Time
+from gradcost.profile import Function, Memory, Site, Time
 
-
-@dataclass(frozen=True, kw_only=True)
-class TrackedStep:
-    analysis: Analysis
-    counters: Counters | None
-    resident_bytes: int
-    # The part of them that no tensor is known to hold.
-    unheld_bytes: int
-    # What the step left behind, less what it released of the step before.
-    growth: Counter[Origin]
+Row = TypeVar("Row", Function, Site)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +27,8 @@ class Figures:
     calls: list[Call]
     functions: list[Function]
     notes: list[str]
+    # Where the files that sources name were found, while they ran.
+    paths: dict[str, Path] = field(default_factory=dict)
 
     @property
     def step_seconds(self) -> float:
@@ -41,68 +36,63 @@ class Figures:
         return self.time.step_seconds
 
 
-def figures_of(
-    recorded: TrackedStep,
-    bare: TrackedStep,
-    resident_samples_bytes: list[int],
-    samples: list[float],
-) -> Figures:
-    analysis = recorded.analysis
+def figures_of(step: TrackedStep, history: History, owners: Owners) -> Figures:
+    analysis, samples = step.analysis, list(history.samples_seconds)
     if estimating.is_on():
         samples = [sum(call.self_cost_seconds for call in analysis.calls)]
-    return Figures(
+    piles = history.piles()
+    memory = _memory(step, history, [pile.site for pile in piles if pile.is_leak])
+    figures = Figures(
         calls=analysis.calls,
         functions=analysis.functions,
-        memory=_memory(recorded, resident_samples_bytes),
+        memory=memory,
+        paths=history.sources.paths,
         time=Time(
             step_seconds=statistics.median(samples) if samples else None,
             samples_seconds=samples,
-            recorded_seconds=analysis.wall_seconds,
+            recorded_seconds=analysis.wall_ns / 1e9,
+            wall_seconds=wall_seconds(analysis.calls, analysis.collectives_ns, analysis.wall_ns),
         ),
-        notes=[*analysis.notes, *_disagreements(recorded, bare), *estimating.notes()],
+        notes=[*analysis.notes, *notes_of(step, history, memory, piles), *estimating.notes()],
     )
+    return _as_shown(figures, owners) if owners.is_of_loop else figures
 
 
-def _memory(recorded: TrackedStep, resident_samples_bytes: list[int]) -> Memory:
-    peak, counters = recorded.analysis.peak, recorded.counters
-    leak_bytes = max(0, recorded.growth.total())
+def _memory(step: TrackedStep, history: History, leaks: list[Site]) -> Memory:
+    peak, counters = step.analysis.peak, step.counters
+    garbage, on_host = history.garbage, history.host.sites()
+    by_phase = peak.by_phase(step.analysis.calls)
     return Memory(
-        peak_bytes=recorded.resident_bytes + peak.step_peak_bytes,
-        resident_bytes=recorded.resident_bytes,
-        step_peak_bytes=peak.step_peak_bytes,
+        peak_bytes=step.peak_bytes,
+        # At the moment of a failure, less may be alive than at the start.
+        resident_bytes=min(step.resident_bytes, step.peak_bytes),
+        step_peak_bytes=max(0, peak.step_peak_bytes),
         requested_peak_bytes=counters and counters.requested_peak_bytes,
         reserved_peak_bytes=counters and counters.reserved_peak_bytes,
         peak_phase=peak.phase,
         at_peak=peak.by_category,
-        at_peak_sites=recorded.analysis.at_peak_sites,
+        at_peak_sites=step.analysis.at_peak_sites,
         timeline=peak.timeline,
-        leak_bytes_per_step=leak_bytes,
-        leak_sites=largest_sites(recorded.growth) if leak_bytes else [],
-        resident_samples_bytes=resident_samples_bytes,
+        leak_bytes_per_step=sum(site.bytes for site in leaks),
+        leak_sites=leaks,
+        resident_samples_bytes=history.resident_samples_bytes,
+        peak_by_phase={phase: step.resident_bytes + growth for phase, growth in by_phase.items()},
+        peak_samples_bytes=list(history.peaks_bytes.values()),
+        garbage_bytes_per_step=garbage.total(),
+        garbage_sites=largest_sites(garbage),
+        host_leak_bytes_per_step=sum(site.bytes for site in on_host),
+        host_leak_sites=on_host,
     )
 
 
-def _disagreements(recorded: TrackedStep, bare: TrackedStep) -> Iterator[str]:
-    step_peak, bare_peak = (step.analysis.peak.step_peak_bytes for step in (recorded, bare))
-    if step_peak != bare_peak:
-        yield (
-            f"The step peak was {step_peak:,} bytes, but {bare_peak:,} in the next step, which ran "
-            "without hooks. The model's steps differ, or it takes another path when it is hooked."
-        )
-    if recorded.growth.total() <= 0 < bare.growth.total():
-        yield (
-            f"The recorded step leaked nothing, but the next one left {bare.growth.total():,} "
-            "bytes behind. The model may leak in some of its steps."
-        )
-    # A pool's own counter vouches for such bytes.
-    if recorded.unheld_bytes and not recorded.counters:
-        yield (
-            f"{recorded.unheld_bytes:,} bytes of `other` belong to no tensor that Python can "
-            "reach. Native code keeps them, or a Python thread freed them unseen."
-        )
-    peak = recorded.resident_bytes + step_peak
-    if recorded.counters and recorded.counters.allocated_peak_bytes != peak:
-        yield (
-            f"The allocator's events add up to a peak of {peak:,} bytes, but its own counter says "
-            f"{recorded.counters.allocated_peak_bytes:,}. Some allocations were not reported."
-        )
+def _as_shown(figures: Figures, owners: Owners) -> Figures:
+    def shown(rows: list[Row]) -> list[Row]:
+        return [row.model_copy(update={"module": owners.shown(row.module)}) for row in rows]
+
+    sites = {name: shown(own) for name, own in figures.memory if name.endswith("_sites")}
+    return replace(
+        figures,
+        memory=figures.memory.model_copy(update=sites),
+        functions=shown(figures.functions),
+        calls=[replace(call, module=owners.shown(call.module)) for call in figures.calls],
+    )

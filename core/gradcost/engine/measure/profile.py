@@ -4,7 +4,7 @@ from gradcost.engine import provenance
 from gradcost.engine.measure.environment import describe
 from gradcost.engine.measure.figures import Figures
 from gradcost.engine.measure.recorder.devices import Device
-from gradcost.profile import FORMAT, Check, Profile
+from gradcost.profile import FORMAT, Check, Function, Profile, Site
 from gradcost.schema.checkout import Checkout
 from gradcost.spec import Spec
 from gradcost.system.redaction import redacted
@@ -18,10 +18,15 @@ def profile_of(
     figures: Figures, spec: Spec, device: Device, checkout: Checkout | None = None
 ) -> Profile:
     """As of a plain step. A strategy puts its own check and summary in."""
-    sites = (*figures.memory.at_peak_sites, *figures.memory.leak_sites)
-    named = {function.source for function in figures.functions} | {site.source for site in sites}
+    memory = figures.memory
+    places: list[Function | Site] = [*figures.functions, *memory.at_peak_sites, *memory.leak_sites]
+    places += [*(memory.garbage_sites or ()), *(memory.host_leak_sites or ())]
+    named = {place.source for place in places}
+    named.add(memory.failed_request.source if memory.failed_request else None)
     sources = sorted(filter(None, named))
-    files = provenance.files_of(sources)
+    shown = {source.rpartition(":")[0] for source in sources}
+    files = {name: figures.paths[name] for name in shown & figures.paths.keys()}
+    files |= provenance.files_of(sources)
     return Profile(
         format=FORMAT,
         spec=spec,

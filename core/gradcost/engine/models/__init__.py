@@ -4,15 +4,15 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
+from gradcost.engine.import_roots import LIBRARIES, ZOO
 from gradcost.engine.models import factory, hf, layers, vision
-from gradcost.engine.models.extras import LIBRARIES, import_extra
+from gradcost.engine.models.extras import import_extra
 from gradcost.engine.models.workload import Workload
 from gradcost.spec import Spec, ZooModel
 from gradcost.wire import Request
 
 __all__ = ["ZOO", "Workload", "build_workload", "import_libraries"]
 
-ZOO = f"{__name__}.zoo"
 
 # Each takes the request's model, then the request.
 _BUILDERS: dict[str, Callable[[Any, Request], Workload]] = {

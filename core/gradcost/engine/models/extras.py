@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 
+from gradcost.engine.import_roots import LIBRARIES
 from gradcost.errors import MissingExtraError
-
-LIBRARIES = {"hf": "transformers", "timm": "timm", "torchvision": "torchvision"}
 
 
 def import_extra(extra: str) -> Any:

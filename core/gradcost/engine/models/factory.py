@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from gradcost.engine.models.extras import LIBRARIES
+from gradcost.engine.import_roots import add_root
 from gradcost.engine.models.seeding import seed_everything
 from gradcost.engine.models.workload import Workload
 from gradcost.errors import SpecError
@@ -23,6 +23,8 @@ def build(section: PythonModel, request: Request) -> Workload:
     roots = request.roots or [Path.cwd()]
     for root in reversed(roots):
         add_root(root)
+    # A factory may parse its arguments, and those of this process are none of its own.
+    sys.argv = [where]
     module = _import_file(_find(where, roots)) if where.endswith(".py") else _import(where)
     function = _attribute(module, name, where)
     arguments = dict(section.args)
@@ -30,20 +32,30 @@ def build(section: PythonModel, request: Request) -> Workload:
         arguments["batch_size"] = request.spec.batch_size
     _check_arguments(function, name, arguments)
     seed_everything(request.spec.seed)
-    return Workload.from_factory(function(**arguments))
+    workload = Workload.from_factory(function(**arguments))
+    _check_fields(workload, request)
+    return workload
 
 
-def add_root(root: Path) -> None:
-    if str(root) in sys.path:
-        sys.path.remove(str(root))
-    sys.path.insert(0, str(root))
-    importlib.invalidate_caches()
-    # A checkout of a preloaded library has to win over the installed one.
-    for library in LIBRARIES.values():
-        own = root / library / "__init__.py"
-        if own.exists() and getattr(sys.modules.get(library), "__file__", str(own)) != str(own):
-            for loaded in [name for name in sys.modules if name.partition(".")[0] == library]:
-                del sys.modules[loaded]
+def _check_fields(workload: Workload, request: Request) -> None:
+    spec = request.spec
+    if workload.step is not None:
+        for field in [*spec.step_fields, *["--tensors"] * bool(request.tensors_file)]:
+            raise SpecError(
+                f"{field}: has no effect, since the factory returns its own step. Remove it, or "
+                "return model and inputs."
+            )
+    if workload.optimizer is None:
+        return
+    if spec.optimizer.kind != "none":
+        raise SpecError(
+            f"optimizer: is {spec.optimizer.kind}, but the factory returns its own. Keep one."
+        )
+    if spec.ranks or not spec.backward or getattr(spec.strategy, "newton", None):
+        field = "strategy" if spec.backward else "backward"
+        raise SpecError(
+            f"{field}: leaves no place for the factory's own optimizer. Remove one of the two."
+        )
 
 
 def _find(file: str, roots: list[Path]) -> Path:

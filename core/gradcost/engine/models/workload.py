@@ -34,17 +34,34 @@ class Workload:
     call: Callable[..., Any] | None = None
     # They are shown the output of each forward pass that belongs to the step.
     observers: tuple[Callable[[Any], object], ...] = ()
+    # A factory's own.
+    optimizer: torch.optim.Optimizer | None = None
+    # A factory's whole step, and the modules that it named. `model` is then empty.
+    step: Callable[[], object] | None = None
+    models: Mapping[str, nn.Module] = field(default_factory=dict)
 
     @classmethod
     def from_factory(cls, returned: object) -> Self:
-        keys = ("model", "inputs", "target", "loss")
+        keys = ("model", "inputs", "target", "loss", "optimizer", "step", "models")
         if not isinstance(returned, Mapping):
             raise SpecError(
                 f"model.factory: returned a {type(returned).__name__}. "
-                "Return a dict with model and inputs, and optionally target and loss."
+                "Return a dict with model and inputs, and optionally target, loss and optimizer. "
+                "Or return one with step."
             )
         for key in returned.keys() - keys:
             raise SpecError(f"model.factory: returned the key {key!r}. {advice(str(key), keys)}")
+        if "step" in returned:
+            return cls._of_step(returned)
+        if "models" in returned:
+            raise SpecError("model.factory: returned models, which go with a step. Return model.")
+        optimizer = returned.get("optimizer")
+        if not (optimizer is None or isinstance(optimizer, torch.optim.Optimizer)):
+            found = type(optimizer).__name__
+            raise SpecError(
+                f"model.factory: its optimizer is a {found}. Return a torch.optim.Optimizer, "
+                "or a whole step that calls yours."
+            )
         for key in {"model", "inputs"} - returned.keys():
             raise SpecError(f"model.factory: returned no {key!r}. Add it to the dict.")
         if not isinstance(returned["model"], nn.Module):
@@ -53,6 +70,27 @@ class Workload:
         inputs = returned["inputs"]
         inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs
         return cls(**{**returned, "inputs": inputs})
+
+    @classmethod
+    def _of_step(cls, returned: Mapping[str, Any]) -> Self:
+        for key in sorted(returned.keys() - {"step", "models"}):
+            raise SpecError(
+                f"model.factory: returned {key!r} beside step, which is the whole step. "
+                "Remove it. Modules can be named in a dict under models."
+            )
+        step, models = returned["step"], returned.get("models") or {}
+        if not callable(step):
+            found = type(step).__name__
+            raise SpecError(
+                f"model.factory: its step is a {found}. Return a function of no arguments."
+            )
+        if not (
+            isinstance(models, Mapping) and all(isinstance(m, nn.Module) for m in models.values())
+        ):
+            raise SpecError("model.factory: its models should be a dict of names and nn.Modules.")
+        return cls(
+            model=nn.Module(), inputs=(), step=step, models={str(k): m for k, m in models.items()}
+        )
 
     def modules(self) -> nn.ModuleList:
         """The model, and the loss if that is a module, which may have parameters of its own."""

@@ -4,11 +4,12 @@ Its arguments are a socket's descriptor and, optionally, `--preload`. Nothing he
 touch CUDA: a child that is forked after OpenMP has run hangs, and CUDA does not survive a fork.
 
 Between the server and each engine stands a monitor. It reports the engine's exit status, and it
-kills the engine's process group when the supervisor's pipe closes. The engine could not do that
-for itself while it is stuck in native code.
+kills all that the engine has started when the supervisor's pipe closes. The engine could not do
+that for itself while it is stuck in native code.
 """
 
 import gc
+import json
 import os
 import shutil
 import signal
@@ -23,9 +24,11 @@ from pathlib import Path
 
 from gradcost import wire
 from gradcost.system.children import when_closed
+from gradcost.system.descendants import adopt_orphans, kill_descendants
 
 # Any optimizer imports dynamo, which takes as long as torch itself.
 _ENGINE = ("gradcost.engine.process.main", "torch._dynamo")
+_SCRIPT = ("gradcost.engine.script.command",)
 _TRANSFORMERS = ("transformers.models.auto.modeling_auto", "transformers.models.gpt2.modeling_gpt2")
 
 
@@ -75,6 +78,7 @@ def _monitor(connection: socket.socket, parent_pipe: int, log: int, events: int)
     connection.close()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.setsid()
+    adopt_orphans()
     os.set_inheritable(events, False)
     path = os.read(parent_pipe, 4096)
     if not path:
@@ -88,6 +92,7 @@ def _monitor(connection: socket.socket, parent_pipe: int, log: int, events: int)
     ended = False
 
     def kill() -> None:
+        kill_descendants()
         with suppress(OSError):
             if not ended:
                 os.killpg(engine, signal.SIGKILL)
@@ -108,7 +113,10 @@ def _engine(folder: Path, parent_pipe: int, log: int, events: int) -> None:
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.close(log)
-    process, *_ = (import_module(name) for name in _ENGINE)
+    # A script's own process loads torch, and this one only runs its command.
+    request = json.loads((folder / wire.REQUEST_FILE).read_bytes())
+    is_script = request["spec"]["model"]["kind"] == "script"
+    process, *_ = (import_module(name) for name in (_SCRIPT if is_script else _ENGINE))
     gc.enable()
     process.main(folder, lambda text: _tell(events, wire.PROGRESS, text))
 

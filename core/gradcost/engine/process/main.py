@@ -1,8 +1,6 @@
 """The life of an engine process: read the request, run it, leave the result in the folder."""
 
 import faulthandler
-import gzip
-import json
 import sys
 import traceback
 from contextlib import nullcontext
@@ -18,7 +16,7 @@ from gradcost.engine.out_of_memory import cap_memory, process_limit, start_threa
 from gradcost.engine.ranks.group import RankGroup
 from gradcost.engine.run import run
 from gradcost.engine.training.loop import Progress
-from gradcost.report.trace import trace_document
+from gradcost.report.trace import gzipped_trace
 
 
 def main(folder: Path, progress: Progress) -> None:
@@ -52,8 +50,7 @@ def _run(request: wire.Request, folder: Path, progress: Progress) -> None:
             cap_memory(device, process_limit(device, request))
         result = run(request, progress, ranks)
     progress("writing the profile")
-    trace = json.dumps(trace_document(result.profile, result.calls), allow_nan=False)
-    (folder / wire.TRACE_FILE).write_bytes(gzip.compress(trace.encode(), compresslevel=3))
+    (folder / wire.TRACE_FILE).write_bytes(gzipped_trace(result.profile, result.calls))
     (folder / wire.PROFILE_FILE).write_text(result.profile.model_dump_json(), encoding="utf-8")
     if device is not None and device.type == "cuda":
         (folder / wire.GPUS_FILE).write_text("\n".join(gpu_uuids(spec)))

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from gradcost.engine.models import ZOO
+from gradcost.engine.import_roots import ZOO
 from gradcost.schema.checkout import Checkout
 
 

@@ -12,8 +12,7 @@ from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 
-from gradcost.engine.models import ZOO
-from gradcost.engine.models.factory import add_root
+from gradcost.engine.import_roots import ZOO, add_root
 from gradcost.engine.provenance.places import counterpart, is_engine, is_zoo
 from gradcost.engine.provenance.proof import watch_files
 from gradcost.schema.checkout import Checkout
@@ -22,11 +21,19 @@ _ZOO_FILE = f"{ZOO.replace('.', '/')}/__init__.py"
 
 
 def enter(checkout: Checkout) -> None:
-    sys.dont_write_bytecode = True
+    enter_folder(checkout)
+    redirect_imports(checkout)
+
+
+def enter_folder(checkout: Checkout) -> None:
     os.chdir(checkout.working_folder)
     os.environ["PWD"] = str(checkout.working_folder)
     for name in os.environ.keys() & {"GITHUB_WORKSPACE", "CI_PROJECT_DIR"}:
         os.environ[name] = _here(checkout, os.environ[name])
+
+
+def redirect_imports(checkout: Checkout) -> None:
+    sys.dont_write_bytecode = True
     sys.path[:] = [_here(checkout, entry) for entry in sys.path]
     for folder in reversed(checkout.import_roots):
         add_root(checkout.root / folder)

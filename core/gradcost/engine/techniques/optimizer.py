@@ -5,10 +5,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from gradcost.engine.measure.recorder import scope
 from gradcost.engine.ops import estimating
 from gradcost.engine.training.job import Part
-from gradcost.engine.training.step import Proceed, Step
+from gradcost.engine.training.step import Step
 from gradcost.errors import SpecError
 from gradcost.spec import Optimizer
 
@@ -24,16 +23,6 @@ class OptimizerPart(Part[Optimizer]):
         # Those of other processes are on the meta device.
         if own := [parameter for parameter in trained if not parameter.is_meta]:
             step.optimizer = make_optimizer(self.section, own, step.device)
-
-    def update(self, step: Step, proceed: Proceed) -> None:
-        if step.optimizer is not None:
-            with scope("optimizer", phase="optimizer"):
-                if step.scaler is None:
-                    step.optimizer.step()
-                else:
-                    step.scaler.step(step.optimizer)
-                    step.scaler.update()
-        proceed()
 
 
 def make_optimizer(

@@ -1,4 +1,7 @@
-"""The order of a job's steps: warm up, record until memory is steady, confirm, then time."""
+"""The order of a job's steps: warm up, record until memory is steady, confirm, then time.
+
+Further steps are recorded if those leave a question open.
+"""
 
 import gc
 from collections.abc import Callable
@@ -6,14 +9,20 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from gradcost.engine.measure import schedule
 from gradcost.engine.measure.figures import Figures
+from gradcost.engine.measure.history import History
+from gradcost.engine.measure.notes import is_undecided
 from gradcost.engine.measure.recorder.devices import Device
 from gradcost.engine.measure.tracker import StepKind, Tracker
 from gradcost.engine.ops import estimating
 from gradcost.engine.training.step import Step
 
-# Memory that still grows in the last of this many steps after the warm-up is a leak.
+# A cache gets this many steps to fill before the peak is confirmed.
 _MOST_RECORDED_STEPS = 3
+# To find the line of what the timed steps left. A leak in every tenth step shows twice.
+_MOST_FURTHER_STEPS = 21
+_STEPS_THAT_DIFFER = 12
 
 Progress = Callable[[str], None]
 Save = Callable[[dict[str, Tensor]], None]
@@ -34,10 +43,12 @@ def measure(
         step(save)
         tracker.end_step()
         step.workload.clear_gradients()
-        return tracker.settle()
+        has_census = kind != "timed" or schedule.has_census(history.steps, last)
+        return tracker.settle() if has_census else 0
 
     progress("building the model")
     with Tracker(device, boundary=__file__) as tracker:
+        history, last = tracker.history, None
         step = build()
         tracker.watch(step.owners())
         step.workload.clear_gradients()
@@ -51,10 +62,32 @@ def measure(
         if not estimating.is_on():
             progress("confirming the peak without hooks")
             run("bare")
+            last = history.steps + timed_steps
             for index in range(timed_steps):
                 progress(f"timing step {index + 1} of {timed_steps}")
                 gc.collect()
                 step.ranks.line_up()
                 run("timed")
+            for index in range(0 if step.ranks.has_others else _MOST_FURTHER_STEPS):
+                if not (_lacks_a_line(history) or _needs_more_peaks(history, index)):
+                    break
+                progress("recording further steps, since they differ or grow")
+                run("recorded")
     figures = tracker.figures()
     return replace(figures, notes=step.notes() + figures.notes), step
+
+
+def _lacks_a_line(history: History) -> bool:
+    return history.host.lacks_a_line or any(
+        pile.site.function is None and (pile.is_leak or is_undecided(pile, history.steps))
+        for pile in history.piles()
+    )
+
+
+def _needs_more_peaks(history: History, further_steps: int) -> bool:
+    """One more step tells a model that varies from one that takes another path without hooks."""
+    peaks, bare = history.step_peaks_bytes, history.bare_number
+    assert bare is not None
+    if not further_steps:
+        return peaks[bare] != peaks[bare - 1] or len(set(peaks.values())) > 2
+    return further_steps < _STEPS_THAT_DIFFER and len({peaks[n] for n in peaks if n != bare}) > 1

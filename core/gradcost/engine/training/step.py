@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gradcost.engine.measure.loop_owners import LoopOwners
 from gradcost.engine.measure.recorder import scope
 from gradcost.engine.measure.recorder.owners import Owners
 from gradcost.engine.models import Workload
@@ -83,8 +84,8 @@ class Step:
         self.slices: list[Slice] = []
         self.ranks = Ranks()
         self.scaler: torch.GradScaler | None = None
-        self.optimizer: torch.optim.Optimizer | None = None
-        self.reads_gradients = False
+        self.optimizer = workload.optimizer
+        self.reads_gradients = workload.optimizer is not None
         # Whether this call's results are saved.
         self.is_saving = False
         if spec.eval_mode:
@@ -94,13 +95,16 @@ class Step:
         self.slices = self.slices or [Slice(self.workload)]
 
     def __call__(self, save: Callable[[dict[str, Tensor]], None] | None = None) -> None:
+        if self.workload.step is not None:
+            self.workload.step()
+            return
         self.is_saving = save is not None
         self._through("gradients", self._over_slices)
         for plugin in self.plugins:
             plugin.before_update(self)
         if save is not None:
             save(self._results())
-        self._through("update", lambda: None)
+        self._through("update", self._update)
 
     @contextmanager
     def around_forward(self) -> Iterator[None]:
@@ -120,6 +124,10 @@ class Step:
                 return loss if self.scaler is None else self.scaler.scale(loss)
 
     def owners(self) -> Owners:
+        if self.workload.step is not None:
+            found = LoopOwners(lambda: [("step", self.workload.step)], self.workload.models)
+            found.find_models()
+            return found
         optimizers = [self.optimizer] if self.optimizer else []
         owners = Owners(self.workload.model, self.workload.tensors(), optimizers)
         for module in self.workload.modules():
@@ -133,6 +141,15 @@ class Step:
         for plugin in reversed(self.plugins):
             proceed = partial(getattr(plugin, hook), self, proceed)
         proceed()
+
+    def _update(self) -> None:
+        if self.optimizer is not None:
+            with scope("optimizer", phase="optimizer"):
+                if self.scaler is None:
+                    self.optimizer.step()
+                else:
+                    self.scaler.step(self.optimizer)
+                    self.scaler.update()
 
     def _over_slices(self) -> None:
         for piece in self.slices:

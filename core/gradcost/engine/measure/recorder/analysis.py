@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
 from torch.autograd.profiler import profile
 
 from gradcost.engine.measure.recorder import private, threads
 from gradcost.engine.measure.recorder.calls import Call, include_children, merge_calls
-from gradcost.engine.measure.recorder.changes import Changes
+from gradcost.engine.measure.recorder.changes import Changes, Failed
 from gradcost.engine.measure.recorder.devices import Device
 from gradcost.engine.measure.recorder.hooks import Hooks
 from gradcost.engine.measure.recorder.ledger import bytes_by_origin, largest_sites
@@ -23,13 +24,19 @@ _THREADS = (
 )
 
 
+# The moment that stands as the peak. Where no request failed, `failure` is the peak after all.
+Explained = Literal["peak", "failure", "end"]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Analysis:
     calls: list[Call]
     functions: list[Function]
     peak: Peak
     at_peak_sites: list[Site]
-    wall_seconds: float
+    wall_ns: int
+    collectives_ns: list[tuple[int, int]]
+    failed: Failed | None
     notes: list[str]
 
 
@@ -40,6 +47,7 @@ def analyse(
     marks: Marks,
     changes: Changes,
     hooks: Hooks,
+    moment: Explained,
 ) -> Analysis:
     roots = private.event_tree(profiler) if profiler.kineto_results else []
     root = next((event for event in roots if event.name == root_name), None)
@@ -50,13 +58,18 @@ def analyse(
         )
     strays = list(private.on_host([event for event in roots if event is not root]))
     kernel_ns = device.kernel_ns(profiler)
-    walk = Walk(marks, changes, kernel_ns, partial(threads.forward_threads, profiler))
+    forward_threads = partial(threads.forward_threads, profiler)
+    walk = Walk(marks, changes, kernel_ns, forward_threads, hooks.is_of_loop)
     launched_ns = kernel_ns.total() if kernel_ns else 0
     walk.run(root, strays, threaded=kernel_ns is not None or hooks.saw_autograd_thread)
     notes = [_THREADS] if hooks.saw_python_thread or changes.unseen_frees else []
     if kernel_ns is not None and changes.log:
         notes += _kernel_notes(launched_ns, unclaimed_ns=kernel_ns.total())
-    peak = Peak(changes.resident, changes.log)
+    if moment != "peak" and changes.failed:
+        peak = Peak(changes.resident, changes.log[: changes.failed.position], at_end=True)
+        peak.phase = changes.failed.place.phase
+    else:
+        peak = Peak(changes.resident, changes.log, at_end=moment == "end")
     for block in peak.alive:
         if block.call is not None:
             block.call.self_at_peak_bytes += block.bytes
@@ -66,7 +79,9 @@ def analyse(
         functions=merge_calls(walk.calls),
         peak=peak,
         at_peak_sites=largest_sites(bytes_by_origin(peak.alive)),
-        wall_seconds=(root.end_time_ns - root.start_time_ns) / 1e9,
+        wall_ns=root.end_time_ns - root.start_time_ns,
+        collectives_ns=walk.collectives_ns,
+        failed=changes.failed,
         notes=notes + _device_notes(changes),
     )
 

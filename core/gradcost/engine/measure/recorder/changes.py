@@ -1,6 +1,7 @@
 """Book the allocator's events to the ledger and to the calls that caused them."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -10,7 +11,11 @@ from gradcost.engine.measure.recorder.devices import Device
 from gradcost.engine.measure.recorder.ledger import Block, Ledger
 from gradcost.profile import Category, Phase
 
-_FORWARD = ("forward", "recompute")
+_MADE_IN: dict[Phase, Category] = {
+    "forward": "activations",
+    "recompute": "activations",
+    "data": "inputs",
+}
 
 
 @dataclass(slots=True)
@@ -31,6 +36,14 @@ class Place:
 Change = tuple[int, Phase, Block, int]
 
 
+class Failed(NamedTuple):
+    """A request that the allocator could not meet."""
+
+    # How many changes came before it.
+    position: int
+    place: Place
+
+
 class Changes:
     def __init__(self, device: Device, ledger: Ledger, reserved_bytes: int | None) -> None:
         self.ledger = ledger
@@ -40,6 +53,7 @@ class Changes:
             block.call = None
         self.log: list[Change] = []
         self.unseen_frees = 0
+        self.failed: Failed | None = None
         self.other_devices: set[torch.device] = set()
         self.device, self._block_bytes = device.torch, device.block_bytes
         self._reserved_bytes = reserved_bytes
@@ -53,7 +67,7 @@ class Changes:
         if address in live:
             self.unseen_frees += 1
             self.free(address, time_ns, place)
-        category: Category = "activations" if place.phase in _FORWARD else "temporary"
+        category = _MADE_IN.get(place.phase, "temporary")
         block = Block(size, category, place.module, place.source, call.name, call, place.op)
         live[address] = block
         self.log.append((time_ns, place.phase, block, size))

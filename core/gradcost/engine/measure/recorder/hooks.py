@@ -14,6 +14,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradcost.engine.measure.recorder import private
+from gradcost.engine.measure.recorder.following import Follower, following
 from gradcost.engine.measure.recorder.lines import Lines
 from gradcost.engine.measure.recorder.marks import Mark, Marks
 from gradcost.engine.measure.recorder.owners import Owners
@@ -33,23 +34,35 @@ def around_modules(enter: Callable[..., None], leave: Callable[..., None]) -> It
         yield
 
 
-class Hooks:
+class Hooks(Follower):
     def __init__(
-        self, marks: Marks, sources: Sources, owners: Owners, device: torch.device
+        self,
+        marks: Marks,
+        sources: Sources,
+        owners: Owners,
+        device: torch.device,
+        before_call: Callable[[], None] | None = None,
     ) -> None:
         self.saw_python_thread = False
+        self.is_of_loop = owners.is_of_loop
+        self._device, self._is_watched = device, before_call is not None
+        self._in_compiled: ExitStack | None = None
         self._marks = marks
         self._sources = sources
         self._owners = owners
         # The block may drop its gradients before it ends, so they are claimed as they appear.
         gradients = partial(owners.claims, device, gradients_only=True)
-        self._lines = Lines(marks, sources, after_backward=partial(marks.claim, gradients))
+        self._lines = Lines(marks, sources, partial(marks.claim, gradients), before_call)
         # Each running module, with its mark, its span, and whether it switched the mode.
         self._open: list[tuple[nn.Module, Mark, private.Span, bool]] = []
 
     @property
     def saw_autograd_thread(self) -> bool:
         return self._lines.deepest_pass > private.MOST_NESTED_PASSES
+
+    @property
+    def is_in_module(self) -> bool:
+        return bool(self._open)
 
     def place_of(self, frame: FrameType) -> tuple[str | None, str | None]:
         """The module and the line to which an op would belong if it ran in this frame."""
@@ -60,22 +73,44 @@ class Hooks:
     @contextmanager
     def installed(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(around_modules(self._enter, self._leave))
-            stack.enter_context(register_optimizer_step_pre_hook(self._meet_optimizer))
-            stack.enter_context(self._lines)
+            stack.enter_context(following(self))
+            if not self._is_watched:  # A watch keeps one hook for all its steps.
+                stack.enter_context(register_optimizer_step_pre_hook(self.meet_optimizer))
+            stack.enter_context(self._lines.installed())
             stack.callback(self._close_all)
             yield
 
-    def _meet_optimizer(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if not is_compiling():
-            self._owners.optimizers.add(optimizer)
+    @contextmanager
+    def around_compiled(self) -> Iterator[None]:
+        _, source = self.place_of(sys._getframe())
+        with self._marks.span(Mark("line", source)), ExitStack() as self._in_compiled:
+            self._in_compiled.callback(setattr, self, "_in_compiled", None)
+            yield
 
-    def _enter(self, module: nn.Module, _: Any) -> None:
+    def meet_optimizer(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
         if is_compiling():
-            return
+            return None
+        self._owners.add_optimizer(optimizer)
+        if self._in_compiled is not None:
+            # The compiler drops the optimizer's own span.
+            self._in_compiled.enter_context(self._marks.span(Mark("phase", None, "optimizer")))
+        # A closure runs the forward pass inside the optimizer's step, as Lightning does.
+        if callable(closure := kwargs.get("closure")):
+            return args, kwargs | {"closure": partial(self._run_closure, closure)}
+        if args[1:] and callable(args[1]):
+            return (args[0], partial(self._run_closure, args[1]), *args[2:]), kwargs
+        return None
+
+    def _run_closure(self, closure: Callable[..., object], *args: object, **kwargs: object) -> Any:
+        with self._marks.lasting_span(Mark("phase", None, "forward")):
+            return closure(*args, **kwargs)
+
+    def enter(self, module: nn.Module) -> None:
         if not private.profiler_is_on():
             self.saw_python_thread = True
             return
+        if self.is_of_loop and not (self._open or private.in_node()):
+            self._marks.claim(partial(self._owners.meet, module, sys._getframe(), self._device))
         around = self._open[-1][1] if self._open else None
         sealed, inherited = _is_sealed(module), around is not None and around.sealed
         source = around.source if around and inherited else self._sources.of(sys._getframe(1))
@@ -85,8 +120,8 @@ class Hooks:
         self._open.append((module, mark, span, switched))
         span.__enter__()
 
-    def _leave(self, module: nn.Module, *_: Any) -> None:
-        if is_compiling() or not private.profiler_is_on():
+    def leave(self, module: nn.Module) -> None:
+        if not private.profiler_is_on():
             return
         # Under torch.compile, one hook of a pair can run without the other.
         if self._open and self._open[-1][0] is module:

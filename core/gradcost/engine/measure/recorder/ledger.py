@@ -8,11 +8,28 @@ is carried from one recording to the next knows the absolute total.
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
+from weakref import ref
+
+import torch
 
 from gradcost.engine.measure.recorder.calls import Call
+from gradcost.engine.measure.recorder.devices import allocated_bytes
+from gradcost.engine.measure.recorder.marks import mark_free
 from gradcost.engine.measure.recorder.owners import Claim
+from gradcost.engine.measure.recorder.storages import Storage
 from gradcost.profile import Category, Site
+
+
+@dataclass(slots=True, eq=False)
+class Life:
+    """What stays the same of a block that outlives a step."""
+
+    # None if no tensor was found to hold it.
+    storage: "ref[torch.UntypedStorage] | None"
+    # How often it was counted between steps.
+    age: int = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -25,6 +42,7 @@ class Block:
     # The call that allocated it in the current recording, and the op in which that happened.
     call: Call | None = None
     op: object = None
+    life: Life | None = None
 
 
 class Origin(NamedTuple):
@@ -37,39 +55,81 @@ class Origin(NamedTuple):
 class Ledger:
     def __init__(self) -> None:
         self.live: dict[int, Block] = {}
-        # Memory that the allocator never reported: NumPy's, a mapped file's, another thread's.
-        self.adopted: list[Block] = []
+        # Memory that is not the allocator's: NumPy's, a mapped file's.
+        self.adopted: dict[int, Block] = {}
 
     def blocks(self) -> list[Block]:
-        return [*self.live.values(), *self.adopted]
+        return [*self.live.values(), *self.adopted.values()]
+
+    def by_address(self) -> dict[int, Block]:
+        return self.live | self.adopted
 
     def total_bytes(self) -> int:
         return sum(block.bytes for block in self.blocks())
 
     def assign(self, claims: Mapping[int, Claim]) -> None:
-        for address, (category, module, _) in claims.items():
-            if block := self.live.get(address):
+        for address, (category, module, size) in claims.items():
+            is_guess = not size
+            block = self.live.get(address) or self.adopted.get(address)
+            # What one model has computed stays an activation when another is given it.
+            if block and not (is_guess and block.module is not None):
                 block.category, block.module = category, module
 
-    def settle(self, claims: Mapping[int, Claim], storage_bytes: Mapping[int, int]) -> None:
-        """Between steps: what no owner claims is `other`, and unreported storages are adopted."""
+    def settle(
+        self, claims: Mapping[int, Claim], storages: Mapping[int, Storage], after_gap: bool
+    ) -> None:
+        """Between steps: what no owner claims is `other`, and unreported storages are taken in.
+
+        A gap is a time in which no profiler ran.
+        """
         # New blocks, because the last recording's figures still refer to the old ones.
         self.live = {
-            address: Block(block.bytes, "other", block.module, block.source, block.function)
+            address: _carried(block, storages.get(address))
             for address, block in self.live.items()
+            if _is_alive(block, address, after_gap, address in storages)
         }
-        self.assign(claims)
-        sizes = {**storage_bytes, **{address: size for address, (_, _, size) in claims.items()}}
+        sizes = {address: storage.bytes for address, storage in storages.items()}
+        sizes |= {address: size for address, (_, _, size) in claims.items()}
         sizes |= {address: block.bytes for address, block in self.live.items()}
-        self.adopted = []
+        earlier, self.adopted = self.adopted, {}
         covered = 0
         for address, size in sorted(sizes.items()):
             # A storage made from a NumPy view can lie inside another.
             new_bytes = address + size - max(address, covered)
             covered = max(covered, address + size)
-            if new_bytes > 0 and address not in self.live:
-                category, module, _ = claims.get(address, ("other", None, 0))
-                self.adopted.append(Block(new_bytes, category, module))
+            if new_bytes <= 0 or address in self.live:
+                continue
+            found = storages.get(address)
+            if found and new_bytes == size and _is_torchs(found.storage):
+                block = self.live[address] = Block(allocated_bytes(size, found.device), "other")
+                block.life = Life(ref(found.storage, partial(mark_free, address)))
+            else:
+                old = earlier.get(address)
+                block = self.adopted[address] = Block(new_bytes, "other")
+                block.life = old.life if old and old.bytes == new_bytes else Life(None)
+        self.assign(claims)
+
+
+def _is_torchs(storage: torch.UntypedStorage) -> bool:
+    """Then the block that takes its place in the next step will be reported."""
+    return storage.resizable() or storage.is_shared()
+
+
+def _is_alive(block: Block, address: int, after_gap: bool, is_found: bool) -> bool:
+    life = block.life
+    if life is not None and life.storage is not None:
+        storage = life.storage()
+        return storage is not None and storage.data_ptr() == address
+    # Only native code held it. If that began in the last step, the next will have replaced it.
+    return not after_gap or (life is not None and life.age > 1 and not is_found)
+
+
+def _carried(block: Block, found: Storage | None) -> Block:
+    life = block.life or Life(None)
+    life.age += 1
+    if found is not None and life.storage is None:
+        life.storage = ref(found.storage)
+    return Block(block.bytes, "other", block.module, block.source, block.function, life=life)
 
 
 def bytes_by_origin(blocks: Iterable[Block]) -> Counter[Origin]:

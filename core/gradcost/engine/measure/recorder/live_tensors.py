@@ -46,18 +46,24 @@ def memory_report(device: torch.device | str | None = None) -> MemoryReport:
     )
 
 
-def live_storages() -> list[Storage]:
+def python_tensors() -> list[torch.Tensor]:
+    # `isinstance` would read `__class__`, which wakes lazy proxies.
+    return [found for found in gc.get_objects() if issubclass(type(found), torch.Tensor)]
+
+
+def live_storages(tensors: list[torch.Tensor] | None = None) -> list[Storage]:
+    """Of these tensors or all, of their gradients, and of what their graphs keep."""
     with private.without_torch_function():
-        found = [storage for tensor in _live_tensors() for storage in storages_of(tensor)]
+        every = _with_dependants(python_tensors() if tensors is None else tensors)
+        found = [storage for tensor in every for storage in storages_of(tensor)]
     # Addresses are unique only within one device. Of two storages at one, the larger is kept.
     found.sort(key=lambda storage: (storage.bytes, storage.element_bytes))
     return list({(storage.device, storage.address): storage for storage in found}.values())
 
 
-def _live_tensors() -> Iterator[torch.Tensor]:
+def _with_dependants(tensors: list[torch.Tensor]) -> Iterator[torch.Tensor]:
     nodes: list[Any] = []
-    # `isinstance` would read `__class__`, which wakes lazy proxies.
-    for tensor in [found for found in gc.get_objects() if issubclass(type(found), torch.Tensor)]:
+    for tensor in tensors:
         yield tensor
         try:
             nodes.append(tensor.grad_fn)
@@ -75,12 +81,12 @@ def kept_by(nodes: list[Any]) -> Iterator[torch.Tensor]:
         yield from private.saved_tensors(node)
 
 
-def nodes_behind(nodes: list[Any]) -> Iterator[Any]:
+def nodes_behind(nodes: list[Any], seen: set[Any] | None = None) -> Iterator[Any]:
     """They themselves too. It uses the list up."""
-    seen = {None}
+    seen = set() if seen is None else seen
     while nodes:
         node = nodes.pop()
-        if node not in seen:
+        if node is not None and node not in seen:
             seen.add(node)
             yield node
             nodes.extend(following for following, _ in node.next_functions)

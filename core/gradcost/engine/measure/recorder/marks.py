@@ -3,7 +3,8 @@
 An event holds nothing but a name, so each mark gets a numbered name and is looked up afterwards.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Literal, NamedTuple
 
 from gradcost.engine.measure.recorder import private
@@ -11,12 +12,13 @@ from gradcost.engine.measure.recorder.owners import Claim
 from gradcost.profile import Phase
 
 WORK_PREFIX = "gradcost+"
+FREE_PREFIX = "gradcost-"
 
 
 class Mark(NamedTuple):
     """`module` and `scope` become calls. The others only say where the ops inside are."""
 
-    kind: Literal["module", "scope", "line", "pass", "redo"]
+    kind: Literal["module", "scope", "line", "pass", "redo", "phase"]
     source: str | None = None
     phase: Phase | None = None
     name: str = ""
@@ -32,16 +34,39 @@ def work_span(flops: int, cost_seconds: float) -> private.Span:
     return private.Span(f"{WORK_PREFIX}{flops} {cost_seconds!r}")
 
 
+def mark_free(address: int, *_: object) -> None:
+    """Stand in for the allocator, which reports a CPU's free only if it reported the block."""
+    with private.Span(f"{FREE_PREFIX}{address}"):
+        pass
+
+
 class Marks:
     def __init__(self) -> None:
         self.by_name: dict[str, Mark | dict[int, Claim]] = {}
         self._names: dict[Mark, str] = {}
+        self._open: list[private.Span] = []
 
     def span(self, mark: Mark) -> private.Span:
         name = self._names.get(mark)
         if name is None:
             name = self._names[mark] = self._name(mark)
         return private.Span(name)
+
+    @contextmanager
+    def lasting_span(self, mark: Mark) -> Iterator[None]:
+        """For users' code, inside which a step may end, and the recording with it."""
+        self._open.append(span := self.span(mark))
+        span.__enter__()
+        try:
+            yield
+        finally:
+            if span in self._open:
+                self._open.remove(span)
+                span.__exit__(None, None, None)
+
+    def close_spans(self) -> None:
+        while self._open:
+            self._open.pop().__exit__(None, None, None)
 
     def claim(self, find: Callable[[], dict[int, Claim]]) -> None:
         """Note who owns which address at this moment. A later block may reuse the address."""

@@ -1,6 +1,7 @@
 """Know what a module is called, and which storages are parameters, gradients and the like."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import FrameType
 from weakref import WeakSet, ref
 
 import torch
@@ -12,16 +13,20 @@ from gradcost.engine.measure.recorder.private import (
     without_torch_function,
 )
 from gradcost.engine.measure.recorder.storages import storages_of
+from gradcost.engine.models.workload import tensors_in
 from gradcost.profile import Category
 from gradcost.system.printable import printable
 
-# What a storage is, whose it is, and its bytes.
+# What a storage is, whose it is, and its bytes. A claim of no bytes yields to any module's.
 Claim = tuple[Category, str | None, int]
 _Table = Callable[[nn.Module], Mapping[str, torch.Tensor | None]]
 
 
 class Owners:
     """Holds modules and optimizers weakly: keeping one alive would change what is measured."""
+
+    # Whether the step is the user's own, so that nobody says what its models and inputs are.
+    is_of_loop = False
 
     def __init__(
         self,
@@ -42,6 +47,25 @@ class Owners:
         for path, module in root.named_modules(prefix=prefix or ""):
             if not self.knows(module):
                 self._modules[id(module)] = ref(module), None if prefix is None else printable(path)
+
+    def add_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        self.optimizers.add(optimizer)
+
+    def meet(self, module: nn.Module, frame: FrameType, device: torch.device) -> dict[int, Claim]:
+        """A loop calls this module, inside no other. Gives what that tells of its inputs."""
+        return {}
+
+    def variables(self) -> list[tuple[str, object]]:
+        """Named objects from which the step's state can be reached."""
+        return [("model", module()) for module, path in self._modules.values() if path == ""]
+
+    def keeps(self, function: str | None, size: int) -> bool:
+        """Whether a block that no tensor holds is taken to be alive."""
+        return True
+
+    def shown(self, path: str | None) -> str | None:
+        """A module's path as a profile has it."""
+        return path
 
     def knows(self, module: nn.Module) -> bool:
         entry = self._modules.get(id(module))
@@ -72,8 +96,11 @@ class Owners:
                     if tensor is not None:
                         yield tensor, path
 
+    def _parameters(self) -> Iterator[tuple[torch.Tensor, str | None]]:
+        return self._owned(parameters_of)
+
     def _gradients(self) -> Iterator[tuple[torch.Tensor, Category, str | None]]:
-        for parameter, path in self._owned(parameters_of):
+        for parameter, path in self._parameters():
             if parameter.is_leaf and (gradient := parameter.grad) is not None:
                 yield gradient, "gradients", path
         for tensor in self._inputs:
@@ -82,12 +109,11 @@ class Owners:
 
     def _tensors(self) -> Iterator[tuple[torch.Tensor, Category, str | None]]:
         optimizers = list(self.optimizers)
-        for parameter, path in self._owned(parameters_of):
+        for parameter, path in self._parameters():
             yield parameter, "parameters", path
             for optimizer in optimizers:
-                for state in optimizer.state.get(parameter, {}).values():
-                    if isinstance(state, torch.Tensor):
-                        yield state, "optimizer", path
+                for state in tensors_in(optimizer.state.get(parameter)):
+                    yield state, "optimizer", path
         yield from ((buffer, "buffers", path) for buffer, path in self._owned(buffers_of))
         yield from ((tensor, "inputs", None) for tensor in self._inputs)
         yield from self._gradients()

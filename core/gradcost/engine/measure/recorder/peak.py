@@ -1,8 +1,12 @@
 """Explain the peak of a recording: when it came, what was alive, and the way there."""
 
+from bisect import bisect
 from functools import cached_property
 from itertools import accumulate
+from operator import itemgetter
+from typing import get_args
 
+from gradcost.engine.measure.recorder.calls import Call
 from gradcost.engine.measure.recorder.changes import Change
 from gradcost.engine.measure.recorder.ledger import Block
 from gradcost.profile import CATEGORIES, Category, Moment, Phase
@@ -11,12 +15,13 @@ MAX_MOMENTS = 512
 
 
 class Peak:
-    def __init__(self, resident: list[Block], log: list[Change]) -> None:
+    def __init__(self, resident: list[Block], log: list[Change], at_end: bool = False) -> None:
+        """With `at_end`, the last moment stands in for the highest."""
         self._resident, self._log = resident, log
         # Item i is the growth after the first i changes.
         self._growth = list(accumulate((size for _, _, _, size in log), initial=0))
-        self.step_peak_bytes = max(self._growth)
-        top = self._growth.index(self.step_peak_bytes)
+        top = len(log) if at_end else self._growth.index(max(self._growth))
+        self.step_peak_bytes = self._growth[top]
         self.phase = self._phase_after(top)
         freed = {block for _, _, block, size in log[:top] if size < 0}
         made = [block for _, _, block, size in log[:top] if size > 0]
@@ -41,6 +46,19 @@ class Peak:
                 )
             )
         return moments
+
+    def by_phase(self, calls: list[Call]) -> dict[Phase, int]:
+        """The growth after each phase's allocations, or as it begins if it makes none."""
+        highest: dict[Phase, int] = {self.phase: self.step_peak_bytes}
+        for (_, phase, _, size), growth in zip(self._log, self._growth[1:], strict=True):
+            if size > 0:
+                highest[phase] = max(growth, highest.get(phase, growth))
+        allocating = set(highest)
+        for call in calls:
+            if call.phase not in allocating:
+                growth = self._growth[bisect(self._log, call.start_ns, key=itemgetter(0))]
+                highest[call.phase] = max(growth, highest.get(call.phase, growth))
+        return {phase: highest[phase] for phase in get_args(Phase) if phase in highest}
 
     def _phase_after(self, count: int) -> Phase:
         return self._log[max(count - 1, 0)][1] if self._log else "forward"

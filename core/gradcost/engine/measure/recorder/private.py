@@ -1,12 +1,19 @@
 """Every private name of torch that the recorder rests on. Check these on a new torch release."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import lru_cache
+from types import FrameType
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch._C._profiler import RecordScope, _EventType, _ExperimentalConfig, _RecordFunctionFast
 from torch.autograd.profiler import profile
 
+P = ParamSpec("P")
+T = TypeVar("T")
 # A node of the profiler's event tree: name, children, start_time_ns, end_time_ns, start_tid,
 # correlation_id and extra_fields.
 Event = Any
@@ -15,6 +22,12 @@ ALLOCATION = "[memory]"
 BACKWARD_PREFIX = "autograd::engine::evaluate_function: "
 DISPATCH_MODE = "PythonDispatchMode"
 OPTIMIZER_PREFIX = "Optimizer."
+OUT_OF_MEMORY = "[OutOfMemory]"
+LOADER_PREFIX = "enumerate(DataLoader)#"
+COMPILING_SUFFIX = "(dynamo_timed)"
+# The ops that start a collective or wait for one, and the spans that last while one is under way.
+COLLECTIVE_OPS = ("c10d::", "_c10d_functional::", "record_param_comms")
+COLLECTIVE_SPANS = ("gloo:", "nccl:")
 # On a CPU, autograd moves to another thread when backward passes nest deeper than this.
 MOST_NESTED_PASSES = 60
 
@@ -27,13 +40,13 @@ push_mode = torch._C._push_on_torch_function_stack
 pop_mode = torch._C._pop_torch_function_stack
 mode_count = torch._C._len_torch_function_stack
 mode_at = torch._C._get_function_stack_at
+observe_ops = torch._C._autograd._enable_record_function
+next_node_number = torch._C._autograd._get_sequence_nr
 
 # What `record_function` calls. A span around either would overlap the one that it opens or closes.
-SPAN_OPS = (
-    torch.ops.profiler._record_function_enter_new,
-    torch.ops.profiler._record_function_exit,
-    torch.ops.profiler._record_function_exit._RecordFunction,
-)
+open_span = torch.ops.profiler._record_function_enter_new
+close_span = torch.ops.profiler._record_function_exit._RecordFunction
+SPAN_OPS = (open_span, close_span, torch.ops.profiler._record_function_exit)
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -84,6 +97,97 @@ def is_compiled(module: torch.nn.Module) -> bool:
     return type(module).__name__ == "OptimizedModule" or module._compiled_call_impl is not None
 
 
+@contextmanager
+def around_compiled_calls(
+    enter: Callable[[torch.nn.Module | None], Callable[[], None]],
+) -> Iterator[None]:
+    """`enter` gets the module of a `Module.compile`, and returns what ends the call.
+
+    Each compiled function has a list of such hooks, but nothing lists the functions. So their class
+    adds to the list when it is read for a call.
+    """
+    if (dynamo := sys.modules.get("torch._dynamo.eval_frame")) is None:
+        yield
+        return
+    name = "enter_exit_hooks"
+
+    def read(context: object) -> Any:
+        own, caller = vars(context)[name], sys._getframe(1)
+        if caller.f_code.co_name != "compile_wrapper":
+            return own
+        function = inspect.unwrap(caller.f_locals["fn"])
+        is_module = getattr(function, "__name__", "") == "_call_impl"
+        return [lambda: enter(function.__self__ if is_module else None), *own]
+
+    hooks = property(read, lambda context, own: vars(context).__setitem__(name, own))
+    setattr(dynamo._TorchDynamoContext, name, hooks)
+    try:
+        yield
+    finally:
+        delattr(dynamo._TorchDynamoContext, name)
+
+
+def uncompiled(function: Callable[P, T]) -> Callable[P, T]:
+    """Compiled code leaves its graph to call it. Unlike the public way, it imports nothing."""
+    return torch._compile._disable_dynamo(lambda *args, **kwargs: function(*args, **kwargs))
+
+
+def in_compiled() -> bool:
+    """Whether the call of a compiled function lies around this one."""
+    frame = sys._getframe().f_back
+    while frame is not None and frame.f_code.co_name != "compile_wrapper":
+        frame = frame.f_back
+    return frame is not None
+
+
+def arguments_of_module(frame: FrameType | None) -> object:
+    """Of the module call around this frame. A global hook is not given the keywords."""
+    while frame is not None:
+        if frame.f_code.co_name in ("_call_impl", "compile_wrapper"):
+            return frame.f_locals["args"], frame.f_locals["kwargs"]
+        frame = frame.f_back
+    return ()
+
+
+def optimizer_depth(frame: FrameType | None) -> int:
+    """How many calls of an optimizer's `step` lie around this frame."""
+    depth = 0
+    while frame is not None:
+        depth += frame.f_code.co_qualname == "Optimizer.profile_hook_step.<locals>.wrapper"
+        frame = frame.f_back
+    return depth
+
+
+def is_clipping(frame: FrameType | None) -> bool:
+    while frame is not None and (name := frame.f_globals.get("__name__", "")).startswith("torch."):
+        if name == "torch.nn.utils.clip_grad":
+            return True
+        frame = frame.f_back
+    return False
+
+
+def is_default_device(mode: object) -> bool:
+    """That mode insists on being the lowest of the stack."""
+    return type(mode).__name__ == "DeviceContext"
+
+
+def bucket_sizes(module: torch.nn.Module) -> set[int]:
+    """In bytes, if it is a DistributedDataParallel."""
+    logger = vars(module).get("logger") if "reducer" in vars(module) else None
+    facts = logger._get_ddp_logging_data().strs_map if logger else {}
+    listed = f"{facts.get('bucket_sizes', '')},{facts.get('rebuilt_bucket_sizes', '')}"
+    return {int(size) for size in listed.split(",") if size.strip()}
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def children_of(module: torch.nn.Module) -> Mapping[str, torch.nn.Module | None]:
+    """Empty for a module that is still being made."""
+    return vars(module).get("_modules", {})  # type: ignore[no-any-return]
+
+
 def has_pre_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_pre_hooks)
 
@@ -115,12 +219,16 @@ def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 def saved_tensors(node: Any) -> Iterator[torch.Tensor]:
     """What a backward node keeps, read without unpacking, which would recompute a checkpoint."""
-    for name in dir(type(node)):
-        if name.startswith("_raw_saved_"):
-            try:
-                saved = getattr(node, name)
-            except RuntimeError:  # Already freed by a backward pass.
-                continue
-            for item in saved if isinstance(saved, tuple) else (saved,):
-                if isinstance(data := getattr(item, "data", None), torch.Tensor):
-                    yield data
+    for name in _saved_names(node.__class__):
+        try:
+            saved = getattr(node, name)
+        except RuntimeError:  # Already freed by a backward pass.
+            continue
+        for item in saved if isinstance(saved, tuple) else (saved,):
+            if isinstance(data := getattr(item, "data", None), torch.Tensor):
+                yield data
+
+
+@lru_cache(maxsize=1024)
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]

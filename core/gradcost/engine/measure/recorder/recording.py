@@ -1,6 +1,6 @@
 """The `with` block that users measure with."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Self
 
@@ -10,7 +10,7 @@ from torch.autograd.profiler import profile
 
 from gradcost.engine.measure.collector import collector_paused
 from gradcost.engine.measure.recorder import private
-from gradcost.engine.measure.recorder.analysis import Analysis, analyse
+from gradcost.engine.measure.recorder.analysis import Analysis, Explained, analyse
 from gradcost.engine.measure.recorder.calls import Call
 from gradcost.engine.measure.recorder.changes import Changes
 from gradcost.engine.measure.recorder.devices import Device, device_for
@@ -38,7 +38,12 @@ class Recording:
         ledger: Ledger | None = None,
         sources: Sources | None = None,
         hooked: bool = True,
+        pauses_collector: bool = True,
+        before_call: Callable[[], None] | None = None,
     ) -> None:
+        # None in a forked child, which has no use for figures and must not touch a GPU.
+        self.moment: Explained | None = "peak"
+        self._pauses_collector, self._before_call = pauses_collector, before_call
         self._owners = owners
         self._device = device
         self._ledger = ledger
@@ -105,7 +110,8 @@ class Recording:
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             stack.enter_context(alone())
-            stack.enter_context(collector_paused())
+            if self._pauses_collector:
+                stack.enter_context(collector_paused())
             self._analysis = None
             stack.enter_context(self._watching())
             self._stack = stack.pop_all()
@@ -126,15 +132,33 @@ class Recording:
         counters = device.counters()
         ledger = self._ledger or Ledger()
         changes = Changes(device, ledger, counters.reserved_bytes if counters else None)
-        hooks = Hooks(marks, self._sources, self._owners, device.torch)
+        hooks = Hooks(marks, self._sources, self._owners, device.torch, self._before_call)
         running = Running(
             marks, self._sources, self._owners, device.torch, hooks if self._hooked else None
         )
-        with _profiling(device) as profiler, private.Span(_ROOT):
+        with self._profiling() as profiler, private.Span(_ROOT):
             with hooks.installed() if self._hooked else nullcontext(), announced(running):
                 yield
+            marks.close_spans()
             marks.claim(lambda: self._owners.claims(device.torch))
-        self._analysis = analyse(profiler, _ROOT, device, marks, changes, hooks)
+        if self.moment is not None:
+            with collector_paused():
+                self._analysis = analyse(
+                    profiler, _ROOT, device, marks, changes, hooks, self.moment
+                )
+
+    @contextmanager
+    def _profiling(self) -> Iterator[profile]:
+        profiler = self._device.profiler()
+        profiler.__enter__()
+        try:
+            yield profiler
+        finally:
+            if self.moment is None and self._device.torch.type != "cpu":
+                private.observe_ops(False)
+            elif private.profiler_is_on():
+                self._device.synchronize()
+                profiler.__exit__(None, None, None)
 
 
 def record(
@@ -153,18 +177,6 @@ def record(
         raise TypeError(f"record() takes an nn.Module or nothing, but got {type(model).__name__}.")
     owners = Owners(model)
     return Recording(owners, device_for(_device_of(owners) if device is None else device))
-
-
-@contextmanager
-def _profiling(device: Device) -> Iterator[profile]:
-    profiler = device.profiler()
-    profiler.__enter__()
-    try:
-        yield profiler
-    finally:
-        if private.profiler_is_on():
-            device.synchronize()
-            profiler.__exit__(None, None, None)
 
 
 def _device_of(owners: Owners) -> torch.device | str:

@@ -40,7 +40,7 @@ class Registrations:
             if (module := reference()) is not None:
                 tensor = parameters_of(module).get(name, buffers_of(module).get(name))
                 for storage in () if tensor is None or is_lazy(tensor) else storages_of(tensor):
-                    if block := ledger.live.get(storage.address):
+                    if block := ledger.live.get(at := storage.address) or ledger.adopted.get(at):
                         block.source = block.source or source
 
     def _note(self, module: nn.Module, name: str, _: object) -> None:

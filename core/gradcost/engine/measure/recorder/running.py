@@ -33,11 +33,32 @@ class Running:
 # torch has one profiler for the process, so there is at most one recording.
 _turn = threading.Lock()
 _running: Running | None = None
+# A watched loop gives the profiler up to code inside it that asks, such as a checkpoint planner.
+before_taking: list[Callable[[], None]] = []
+
+
+def meet_optimizer(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> object:
+    hooks = _running and _running.hooks
+    return (
+        hooks.meet_optimizer(optimizer, args, kwargs)
+        if hooks and private.profiler_is_on()
+        else None
+    )
+
+
+def is_in_module() -> bool:
+    return _running is not None and _running.hooks is not None and _running.hooks.is_in_module
+
+
+def is_taken() -> bool:
+    return _turn.locked() or private.profiler_is_on()
 
 
 @contextmanager
 def alone() -> Iterator[None]:
     """Take the process's one profiler."""
+    for give_up in before_taking if _turn.locked() else ():
+        give_up()
     if not _turn.acquire(blocking=False):
         raise RecordingError(
             "A recording is already running, and torch allows one at a time. "
@@ -74,7 +95,7 @@ def scope(name: str, *, phase: Phase | None = None) -> Iterator[None]:
         yield
         return
     source = running.sources.of(sys._getframe())
-    with running.marks.span(Mark("scope", source, phase, printable(str(name)))):
+    with running.marks.lasting_span(Mark("scope", source, phase, printable(str(name)))):
         yield
 
 

@@ -28,6 +28,8 @@ class Sources:
         self.pinned: str | None = None
         self._boundary = boundary
         self._files: dict[str, str] = {}
+        # By the name in a source. No module lists a notebook's cell, or a script that has ended.
+        self.paths: dict[str, Path] = {}
 
     def of(self, frame: FrameType | None) -> str | None:
         if self.pinned is not None:
@@ -40,10 +42,16 @@ class Sources:
                 if file == self._boundary:
                     return None
                 shown = files[file] = _from_import_root(frame) if is_users(file) else ""
+                self.paths[shown] = Path(file)
             if shown:
                 return f"{shown}:{frame.f_lineno}"
             frame = frame.f_back
         return None
+
+    def of_file(self, file: str, line: int) -> str:
+        shown = self._files.get(file) or printable(Path(file).name)
+        self.paths.setdefault(shown, Path(file))
+        return f"{shown}:{line}"
 
 
 def is_users(file: str) -> bool:

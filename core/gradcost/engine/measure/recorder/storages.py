@@ -15,6 +15,7 @@ class Storage:
     address: int
     bytes: int
     element_bytes: int
+    storage: torch.UntypedStorage
 
 
 def storages_of(tensor: torch.Tensor) -> list[Storage]:
@@ -24,7 +25,8 @@ def storages_of(tensor: torch.Tensor) -> list[Storage]:
             storage = part.untyped_storage()
             device, size = storage.device, storage.nbytes()
             if size and device != _META:
-                found.append(Storage(device, storage.data_ptr(), size, part.element_size()))
+                address, width = storage.data_ptr(), part.element_size()
+                found.append(Storage(device, address, size, width, storage))
         except (RuntimeError, ValueError):  # Lazy parameters and functorch's wrappers own none.
             continue
     return found

@@ -6,12 +6,23 @@ a second backward pass would come before its forward. So these events are taken 
 and merged back in by time.
 """
 
+import threading
 from collections.abc import Iterator
 
+import torch
 from torch.autograd.profiler import profile
 
 from gradcost.engine.measure.recorder import private
 from gradcost.engine.measure.recorder.private import Event
+
+
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def has_foreign_threads() -> bool:
+    """Whether a tensor may have been freed where no profiler looks."""
+    return is_distributed() or threading.active_count() > 1
 
 
 def on_same_thread(parent: Event) -> Iterator[Event]:

@@ -6,8 +6,8 @@ from functools import cache, partial
 
 from gradcost.engine.measure.recorder import private, threads
 from gradcost.engine.measure.recorder.calls import Call
-from gradcost.engine.measure.recorder.changes import Changes, Place
-from gradcost.engine.measure.recorder.marks import WORK_PREFIX, Mark, Marks
+from gradcost.engine.measure.recorder.changes import Changes, Failed, Place
+from gradcost.engine.measure.recorder.marks import FREE_PREFIX, WORK_PREFIX, Mark, Marks
 from gradcost.engine.measure.recorder.origins import Origins
 from gradcost.engine.measure.recorder.private import Event
 from gradcost.profile import Kind, Phase
@@ -47,8 +47,12 @@ class Walk:
         changes: Changes,
         kernel_ns: Counter[int] | None,
         forward_threads: Callable[[], dict[int, int]],
+        is_of_loop: bool,
     ) -> None:
         self.calls: list[Call] = []
+        # When each began and ended.
+        self.collectives_ns: list[tuple[int, int]] = []
+        self._is_of_loop = is_of_loop
         self._marks = marks
         self._changes = changes
         self._kernel_ns = kernel_ns
@@ -107,13 +111,26 @@ class Walk:
         meaning = self._marks.by_name.get(name)
         visit: Visit
         if isinstance(meaning, Mark):
-            visits = {"line": self._line, "pass": self._line, "redo": self._redo}
+            visits = {
+                "line": self._line,
+                "pass": self._line,
+                "redo": self._redo,
+                "phase": self._phase,
+            }
             visit = partial(visits.get(meaning.kind, self._span), meaning)
         elif meaning is not None:
             visit = lambda *_: self._changes.ledger.assign(meaning)  # noqa: E731
         elif name.startswith(WORK_PREFIX):
             flops, seconds = name.removeprefix(WORK_PREFIX).split()
             visit = partial(_add_work, int(flops), float(seconds))
+        elif name.startswith(FREE_PREFIX):
+            visit = partial(self._free, int(name.removeprefix(FREE_PREFIX)))
+        elif name == private.OUT_OF_MEMORY:
+            visit = self._failure
+        elif self._is_of_loop and name.startswith(private.COLLECTIVE_SPANS):
+            visit = self._collective
+        elif self._is_of_loop and name.startswith(private.COLLECTIVE_OPS):
+            visit = partial(self._communication, name)
         elif name == private.DISPATCH_MODE:
             visit = self._dispatched
         elif not private.is_op(event):
@@ -122,6 +139,8 @@ class Walk:
             visit = partial(self._node, name.removeprefix(private.BACKWARD_PREFIX))
         elif private.is_users_span(event):
             phase: Phase | None = "optimizer" if name.startswith(private.OPTIMIZER_PREFIX) else None
+            if self._is_of_loop and name.startswith(private.LOADER_PREFIX):
+                phase = "data"
             visit = partial(self._span, Mark("scope", None, phase, printable(name)))
         elif name.startswith("aten::"):
             visit = partial(self._aten, name)
@@ -148,6 +167,24 @@ class Walk:
             # Outside any op, as for the tensor that holds the 2 of `x * 2`.
             call = call or self._open("op", "[allocation]", event, None, place)
             changes.allocate(fields, size, time_ns, call, place)
+
+    def _free(self, address: int, event: Event, _: Call | None, place: Place) -> None:
+        self._changes.free(address, event.start_time_ns - self._start_ns, place)
+
+    def _failure(self, _: Event, __: Call | None, place: Place) -> None:
+        changes = self._changes
+        changes.failed = Failed(len(changes.log), place)
+
+    def _collective(self, event: Event, call: Call | None, place: Place) -> None:
+        start, end = event.start_time_ns - self._start_ns, event.end_time_ns - self._start_ns
+        self.collectives_ns.append((start, end))
+        self._inside(event, call, place)
+
+    def _communication(self, name: str, event: Event, call: Call | None, place: Place) -> None:
+        self._op(name, event, call, Place(place.module, place.source, "communication"))
+
+    def _phase(self, mark: Mark, event: Event, call: Call | None, place: Place) -> None:
+        self._inside(event, call, Place(place.module, place.source, mark.phase or place.phase))
 
     def _line(self, mark: Mark, event: Event, call: Call | None, place: Place) -> None:
         module, source, phase = place.module, mark.source, mark.phase or place.phase

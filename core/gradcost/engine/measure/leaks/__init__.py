@@ -1,0 +1,1 @@
+"""Find what grows from step to step, where it was allocated, and what holds it."""

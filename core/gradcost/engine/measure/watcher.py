@@ -1,0 +1,320 @@
+"""Find the steps of a loop that is not gradcost's, and decide which to record.
+
+A step lasts from one update of the optimizer to the next, so it has all that the loop does: loading
+data, accumulating, evaluating. The first one begins with the watch, and is the warm-up.
+"""
+
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import cache, partial
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from gradcost.engine.measure import schedule
+from gradcost.engine.measure.boundaries import Boundaries
+from gradcost.engine.measure.history import TrackedStep
+from gradcost.engine.measure.leaks.roots import frame_variables
+from gradcost.engine.measure.loop_owners import LoopOwners
+from gradcost.engine.measure.recorder import private, running
+from gradcost.engine.measure.recorder.devices import Cpu, device_for
+from gradcost.engine.measure.recorder.following import Follower, following
+from gradcost.engine.measure.recorder.lines import remove_retired
+from gradcost.engine.measure.tracker import StepKind, Tracker
+from gradcost.engine.measure.workers import workers_paused
+from gradcost.engine.out_of_memory import is_out_of_memory
+from gradcost.errors import RecordingError
+
+# The profiler keeps over a kilobyte for each event. A recording is broken off after so many calls
+# in a row that train nothing, as in an evaluation, and after so many of any kind.
+MOST_IDLE_CALLS = 20_000
+MOST_CALLS = 100_000
+
+current: "Watcher | None" = None
+
+
+class Watcher(Follower):
+    def __init__(
+        self,
+        steps: int | None,
+        outermost: FrameType | None = None,
+        *,
+        device: torch.device | str | None = None,
+        is_exhaustive: bool = False,
+    ) -> None:
+        """Variables are named up to the frame `outermost`.
+
+        With `is_exhaustive` every step is recorded, and unused models do not count.
+        """
+        self.steps, self.is_exhaustive = steps, is_exhaustive
+        self.owners = LoopOwners(partial(frame_variables, outermost), only_used=is_exhaustive)
+        self.tracker = Tracker(Cpu() if device is None else device_for(device))
+        self.is_done = self.saw_other_thread = False
+        # What ran after the last whole step, and the error that ended it.
+        self.rest: TrackedStep | None = None
+        self.ran_out = self.failed_unrecorded = self.has_missed_calls = False
+        self._is_device_settled = device is not None
+        self._boundaries = Boundaries()
+        self._thread = threading.get_ident()
+        self._whole, self._following, self._first_step = ExitStack(), ExitStack(), ExitStack()
+        self._is_following = self._may_resume = self._is_busy = False
+        # Whether a step has ended where no recording can, and whether it prolongs the first.
+        self._pending: bool | None = None
+        self._calls = self._idle_calls = 0
+
+    def start(self) -> None:
+        global current
+        if current is not None:
+            raise RecordingError("This loop is already being watched. Remove one of the two.")
+        if running.is_taken():
+            raise RecordingError(
+                "A profiler or a recording is running, and torch allows one at a time. "
+                "Watch outside its block."
+            )
+        # So that compiled functions can be told from the start. Any optimizer imports it anyway.
+        import torch._dynamo  # noqa: F401
+
+        # Kineto would log two lines for each recording.
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+        _hook_forks()
+        current = self
+        running.before_taking.append(self._give_way)
+        self._whole.callback(running.before_taking.remove, self._give_way)
+        self._whole.enter_context(
+            register_optimizer_step_post_hook(private.uncompiled(self._on_update))
+        )
+        self._whole.enter_context(
+            register_optimizer_step_pre_hook(private.uncompiled(running.meet_optimizer))
+        )
+        with self._working():
+            self._begin_first_step()
+
+    def stop(self, error: BaseException | None = None) -> None:
+        """`error` is what ended the loop."""
+        global current
+        try:
+            if not self.is_done and self._pending is not None and error is None:
+                self._end_step(self._pending)
+            if not self.is_done:
+                self._take_rest(is_out_of_memory(error))
+        finally:
+            self.leave_off()
+            self._whole.close()
+            current = None
+
+    def leave_off(self) -> None:
+        """All but the optimizer's hook, which must not go while torch is calling it."""
+        self.is_done = True
+        try:
+            self.tracker.abandon()
+        finally:
+            self._first_step.close()
+            self._follow(False)
+            remove_retired()
+
+    def step(self) -> None:
+        if self._is_own():
+            self._reach_end(self._boundaries.after_call())
+
+    def on_step(self) -> None:
+        """After each step, and before the next is watched."""
+
+    def on_device(self) -> None:
+        """A model has turned up on a GPU."""
+
+    def on_error(self, error: RecordingError) -> None:
+        raise error
+
+    def before_compiled(self) -> None:
+        self.enter(None)
+
+    def enter(self, module: nn.Module | None) -> None:
+        if self._is_busy or threading.get_ident() != self._thread:
+            return
+        is_training = torch.is_grad_enabled()
+        self._calls += 1
+        self._idle_calls = 0 if is_training else self._idle_calls + 1
+        if running.is_in_module() or private.in_node():
+            return
+        with self._working():
+            if self._pending is not None:
+                self._end_step(self._pending)
+            if module is not None and not (self._is_device_settled or self.is_done):
+                self._move_to(next(module.parameters(), None))
+            if self.tracker.is_recording:
+                self._limit_recording()
+            elif is_training and self._may_resume and not running.is_taken():
+                self._may_resume = False
+                self.tracker.resume()
+
+    def _before_call(self) -> None:
+        if self._is_busy:
+            return
+        self._calls += 1
+        # Without gradients and outside any module, it is most likely the optimizer's.
+        self._idle_calls += torch.is_grad_enabled() and not running.is_in_module()
+        is_long = self._idle_calls > MOST_IDLE_CALLS or self._calls > MOST_CALLS
+        if is_long and not (running.is_in_module() or private.in_node()):
+            with self._working():
+                self._limit_recording()
+
+    def _limit_recording(self) -> None:
+        if self._idle_calls > MOST_IDLE_CALLS or self._calls > MOST_CALLS:
+            self._interrupt(may_resume=self._idle_calls > MOST_IDLE_CALLS)
+
+    def _interrupt(self, may_resume: bool) -> None:
+        self._may_resume, self.has_missed_calls = may_resume, True
+        self._calls = self._idle_calls = 0
+        self.tracker.interrupt()
+
+    def _give_way(self) -> None:
+        if self.tracker.is_recording and not self._is_busy and self._is_own():
+            with self._working():
+                self._interrupt(may_resume=True)
+
+    def _on_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        # An optimizer may wrap another.
+        if self._is_own() and private.optimizer_depth(sys._getframe()) <= 1:
+            with self._working():
+                self.owners.add_optimizer(optimizer)
+                if not (self._is_device_settled or private.in_node()):
+                    self._move_to(_first_parameter(optimizer))
+            self._reach_end(self._boundaries.after_update(id(_first_parameter(optimizer))))
+
+    def _is_own(self) -> bool:
+        """On a GPU, a step inside backward runs on one of autograd's threads."""
+        is_own = threading.get_ident() == self._thread or private.in_node()
+        self.saw_other_thread |= not is_own
+        return is_own and not self.is_done
+
+    def _reach_end(self, prolongs_first: bool | None) -> None:
+        if prolongs_first is None:
+            return
+        if private.in_node() or private.in_compiled() or running.is_in_module():
+            self._pending = prolongs_first and self._pending is not False
+            self._follow(True)
+        else:
+            with self._working():
+                self._end_step(prolongs_first)
+
+    def _end_step(self, prolongs_first: bool) -> None:
+        self._pending = None
+        is_quick = not (
+            self.tracker.is_recording
+            or schedule.has_census(self.tracker.history.steps + 1, self.steps)
+        )
+        with nullcontext() if is_quick else workers_paused():
+            self._turn(prolongs_first)
+
+    def _turn(self, prolongs_first: bool) -> None:
+        tracker, history = self.tracker, self.tracker.history
+        if not history.steps:
+            self.owners.find_models()
+        tracker.end_step(prolongs_first and history.steps > 0)
+        self._first_step.close()
+        self._calls = self._idle_calls = 0
+        self._may_resume = False
+        # The warm-up alone would say nothing of the loop.
+        last = self.steps and max(self.steps, tracker.device.warm_up_steps + 1)
+        self.is_done = history.steps == last
+        if schedule.has_census(history.steps, last):
+            tracker.settle()
+        elif self.is_exhaustive:
+            tracker.settle(is_thorough=False)
+        if self.is_done:
+            self.leave_off()
+        self.on_step()
+        if not self.is_done:
+            self._begin_step(last)
+
+    def _begin_step(self, last: int | None) -> None:
+        history = self.tracker.history
+        if history.steps < self.tracker.device.warm_up_steps:
+            kind: StepKind = "warm-up"
+        else:
+            is_recorded = self.is_exhaustive or schedule.is_recorded(history, last)
+            kind = "recorded" if is_recorded else "timed"
+        self._follow(kind != "timed")
+        self.tracker.begin_step(kind)
+
+    def _begin_first_step(self) -> None:
+        self.tracker.join(self.owners, self._before_call)
+        self._first_step.enter_context(self.tracker.registrations.watched())
+        self._follow(True)
+        self.tracker.begin_step("warm-up")
+
+    def _move_to(self, parameter: torch.Tensor | None) -> None:
+        """The CPU is watched until a model turns up elsewhere."""
+        if parameter is not None and parameter.device.type not in ("cpu", "meta"):
+            self._is_device_settled = True
+            old, self.tracker = self.tracker, Tracker(device_for(parameter.device))
+            old.abandon()
+            self._first_step.close()
+            self.tracker.registrations, self.tracker.ignored = old.registrations, old.ignored
+            self._boundaries = Boundaries()
+            self._begin_first_step()
+            self.on_device()
+
+    def _take_rest(self, has_run_out: bool) -> None:
+        self._is_busy = True
+        if has_run_out and not self._is_device_settled and torch.cuda.is_initialized():
+            # It did not get as far as calling a model.
+            self._move_to(torch.empty(0, device="cuda"))
+        if has_run_out:
+            self.owners.find_models()
+        if has_run_out and not self.tracker.is_recording:
+            self.failed_unrecorded = True
+            self.tracker.resume()
+        self.rest = self.tracker.abandon("end" if has_run_out else "failure")
+        self.ran_out = has_run_out or (
+            self.rest is not None and self.rest.analysis.failed is not None
+        )
+
+    def _follow(self, is_wanted: bool) -> None:
+        if is_wanted and not self._is_following:
+            self._following.enter_context(following(self))
+        elif not is_wanted:
+            self._following.close()
+        self._is_following = is_wanted
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        """gradcost's own torch calls are none of the loop's."""
+        was_busy, self._is_busy = self._is_busy, True
+        try:
+            yield
+        except RecordingError as error:
+            with suppress(RecordingError):
+                self.leave_off()
+            self.on_error(error)
+        finally:
+            self._is_busy = was_busy
+
+
+@cache
+def _hook_forks() -> None:
+    os.register_at_fork(after_in_child=_leave_child_alone)
+
+
+def _leave_child_alone() -> None:
+    """A forked process, such as a DataLoader's worker, would go on recording for nobody."""
+    global current
+    if (inherited := current) is not None:
+        current = None
+        inherited.is_done = True
+        with suppress(Exception):
+            inherited.tracker.forsake()
+            inherited.leave_off()
+
+
+def _first_parameter(optimizer: torch.optim.Optimizer) -> torch.Tensor | None:
+    return next((p for group in optimizer.param_groups for p in group["params"]), None)

@@ -1,0 +1,1 @@
+"""Measure a command that is not ours. Only `inside.py` imports torch."""

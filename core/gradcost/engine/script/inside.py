@@ -1,0 +1,143 @@
+"""Watch the process of a script from within, once it has imported torch."""
+
+import atexit
+import multiprocessing.util
+import os
+import resource
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from gradcost import wire
+from gradcost.engine.measure import watcher
+from gradcost.engine.measure.profile import profile_of
+from gradcost.engine.measure.recorder import private
+from gradcost.engine.measure.recorder.threads import is_distributed
+from gradcost.engine.measure.watched import failure_text, watched_figures
+from gradcost.engine.out_of_memory import cap_memory, limit_on
+from gradcost.engine.script.exchange import Report, job_folder, read_request
+from gradcost.errors import GradcostError, RecordingError
+from gradcost.report.trace import gzipped_trace
+from gradcost.schema.job import Failure
+
+_REPORT_SECONDS = 0.5
+_WAY_OUT = "Use a smaller batch or model, a lower precision, or gradient checkpointing."
+
+
+def attach() -> None:
+    folder, request = job_folder(), read_request()
+    Report(pid=os.getpid()).send(folder)
+    os.register_at_fork(after_in_child=lambda: _watch_once_training(folder, request))
+    if "--multiprocessing-fork" in sys.orig_argv:
+        _watch_once_training(folder, request)
+    else:
+        _ScriptWatcher(folder, request).start()
+
+
+def _watch_once_training(folder: Path, request: wire.Request) -> None:
+    """A child of `multiprocessing` may be a rank. A DataLoader's worker is left alone."""
+    pid = os.getpid()
+
+    @private.uncompiled
+    def start(*_: Any) -> None:
+        is_idle = os.getpid() == pid and watcher.current is None and not private.in_node()
+        if is_idle and torch.utils.data.get_worker_info() is None:
+            started = _ScriptWatcher(folder, request)
+            started.start()
+            # Such a child may end without `atexit`.
+            multiprocessing.util.Finalize(None, started.end, exitpriority=0)
+
+    register_module_parameter_registration_hook(start)
+    register_optimizer_step_pre_hook(start)
+
+
+class _ScriptWatcher(watcher.Watcher):
+    def __init__(self, folder: Path, request: wire.Request) -> None:
+        super().__init__(request.spec.steps)
+        self._folder, self._request = folder, request
+        self._report, self._reported = Report(pid=os.getpid()), 0.0
+        self._data_limits = resource.getrlimit(resource.RLIMIT_DATA)
+
+    def start(self) -> None:
+        super().start()
+        atexit.register(self.end)
+        # A GPU's driver maps far more than it uses.
+        if not torch.cuda.is_available():
+            self.on_device()
+
+    def on_device(self) -> None:
+        device = self.tracker.device.torch
+        cap_memory(device, limit_on(device, self._request))
+
+    def on_step(self) -> None:
+        if self.is_done:
+            self._send_result(None, is_held=True)
+            self._hold()
+        if self.tracker.history.steps == 1 or time.monotonic() > self._reported + _REPORT_SECONDS:
+            self._reported = time.monotonic()
+            self._send()
+
+    def on_error(self, error: RecordingError) -> None:
+        self._send(failure=Failure.of(error), is_held=True)
+        self._hold()
+
+    def end(self) -> None:
+        """The script has ended by itself."""
+        if self.is_done or os.getpid() != self._report.pid:
+            return
+        error = getattr(sys, "last_value", None)
+        resource.setrlimit(resource.RLIMIT_DATA, self._data_limits)
+        try:
+            self.stop(error)
+        except RecordingError as own:
+            self._send(failure=Failure.of(own))
+        else:
+            if self.tracker.history.steps or self.ran_out or self.saw_other_thread:
+                self._send_result(error, is_held=False)
+
+    def _send_result(self, error: BaseException | None, is_held: bool) -> None:
+        resource.setrlimit(resource.RLIMIT_DATA, self._data_limits)
+        request, device = self._request, self.tracker.device
+        try:
+            figures = watched_figures(self, error)
+            profile = profile_of(figures, request.spec, device, request.checkout)
+        except GradcostError as own:
+            self._send(failure=Failure.of(own), is_held=is_held)
+            return
+        self._report.trace_file(self._folder).write_bytes(gzipped_trace(profile, figures.calls))
+        failure, gpu = None, None
+        if self.ran_out:
+            failure = Failure(kind="out_of_memory", message=f"{failure_text(profile)} {_WAY_OUT}")
+        if device.torch.type == "cuda":
+            gpu = str(torch.cuda.get_device_properties(device.torch).uuid)
+        self._send(profile=profile, failure=failure, gpu=gpu, is_held=is_held)
+
+    def _send(self, **changes: object) -> None:
+        # The group may be gone by the time that the script ends.
+        if is_distributed():
+            local_ranks = os.environ.get("LOCAL_WORLD_SIZE") or torch.distributed.get_world_size()
+            changes |= {"rank": torch.distributed.get_rank(), "local_ranks": int(local_ranks)}
+        elif self._report.rank is None and os.environ.get("RANK", "").isdecimal():
+            changes |= {"rank": int(os.environ["RANK"])}
+        changes |= {"steps": self.tracker.history.steps}
+        self._report = self._report.model_copy(update=changes)
+        self._report.send(self._folder)
+
+    def _hold(self) -> NoReturn:
+        """An exception would run the script's `finally` blocks, in which trainers save their model.
+
+        Exiting would raise one in the other ranks, and let a launcher start this one again.
+        """
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(Exception):
+                stream.flush()
+        while self._folder.exists():
+            with suppress(BaseException):
+                time.sleep(1)
+        os._exit(1)
