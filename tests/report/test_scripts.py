@@ -28,7 +28,7 @@ def test_a_script_shows_its_command_and_none_of_the_steps_fields(mlp_profile):
     text, spec = profile_text(profile), spec_yaml(profile.spec.model_dump(mode="json"))
     assert text.splitlines()[1] == "$ python train.py --note 'two words'"
     assert "Wall  75% data, 25% compute, of" in text
-    assert "75% data 25% compute" in page_text(profile)
+    assert "75% data , 25% compute" in page_text(profile)
     assert not re.search("plain|fp32|batch", text + spec + page_text(profile), re.IGNORECASE)
     assert load_spec(spec.encode()) == profile.spec
 
