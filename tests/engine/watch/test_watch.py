@@ -8,6 +8,7 @@ import tracemalloc
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.optim.optimizer import _global_optimizer_post_hooks
 from torch.utils.data import DataLoader, TensorDataset
@@ -198,11 +199,12 @@ def test_a_closure_runs_in_the_forward_phase():
     assert (phases["aten::exp"], phases["aten::addcdiv_"]) == ("forward", "optimizer")
 
 
-def test_an_evaluation_between_steps_is_the_peak_when_it_is_larger():
+@pytest.mark.parametrize("after_step", [3, 7, 10, 13])
+def test_an_evaluation_between_steps_is_the_peak_when_it_is_larger(after_step):
     model = mlp()
 
     def evaluate(step):
-        if step % 10 == 9:
+        if step + 1 == after_step:
             with torch.no_grad():
                 model(torch.randn(5000, 20))
 
@@ -210,6 +212,31 @@ def test_an_evaluation_between_steps_is_the_peak_when_it_is_larger():
     largest = profile.memory.at_peak_sites[0]
     assert (short(largest.source), largest.bytes) == (line_of(evaluate, "5000"), 4 * 5000 * 300)
     assert any("peaks of the steps differ" in note for note in profile.notes)
+
+
+def test_a_teachers_forward_pass_is_not_taken_for_an_evaluation():
+    teacher = mlp()
+
+    def teach(_):
+        with torch.no_grad():
+            teacher(torch.randn(8, 20))
+
+    assert len(watched(lambda: train(10, each=teach), 10).time.samples_seconds) == 3
+
+
+def test_weights_inside_a_mapped_file_are_parameters(tmp_path):
+    save_file(mlp().state_dict(), tmp_path / "weights")
+
+    def loop():
+        with torch.device("meta"):
+            model = mlp()
+        model.load_state_dict(load_file(tmp_path / "weights"), assign=True)
+        train(6, model)
+
+    profile = watched(loop)
+    assert (profile.memory.at_peak["parameters"], profile.notes) == (WEIGHT_BYTES, [])
+    # The file's header.
+    assert 0 <= profile.memory.peak_bytes - watched(lambda: train(6)).memory.peak_bytes < 1000
 
 
 def test_a_long_evaluation_is_recorded_in_part_and_training_after_it(monkeypatch):
@@ -410,6 +437,13 @@ def test_without_a_step_there_is_no_profile(loop, words):
     with pytest.raises(RecordingError, match=words):
         watched(loop)
     assert nothing_is_left()
+
+
+def test_a_loop_that_trains_without_an_optimizer_is_told_early(capsys):
+    with gradcost.watch():
+        for _ in range(10):
+            mlp()(torch.ones(20)).sum().backward()
+        assert "gradcost.step()" in capsys.readouterr().err
 
 
 def test_a_second_watch_and_a_foreign_profiler_are_refused():

@@ -1,8 +1,18 @@
-"""Keep Python's cycle collector out of what is measured."""
+"""Search through Python's cycle collector, and keep it out of what is measured."""
 
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import compress, repeat
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def instances_of(kind: type[T]) -> list[T]:
+    """Among a million objects. `isinstance` would read `__class__`, which wakes lazy proxies."""
+    every = gc.get_objects()
+    return list(compress(every, map(issubclass, map(type, every), repeat(kind))))
 
 
 @contextmanager

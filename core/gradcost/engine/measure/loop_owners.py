@@ -1,6 +1,5 @@
 """Find the models, optimizers and inputs of a step that gradcost did not write, and name them."""
 
-import gc
 import re
 from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
@@ -9,6 +8,7 @@ from weakref import ref
 import torch
 from torch import nn
 
+from gradcost.engine.measure.collector import instances_of
 from gradcost.engine.measure.leaks.reach import Reach
 from gradcost.engine.measure.leaks.roots import Named, project_variables
 from gradcost.engine.measure.recorder import private
@@ -91,7 +91,8 @@ class LoopOwners(Owners):
     def find_models(self) -> None:
         with private.without_torch_function():
             reached = Reach([*self.variables(), *project_variables()]).modules
-            alive = [found for found in gc.get_objects() if _may_be_a_model(type(found))]
+            # The compiler's graphs refer to a model's weights too.
+            alive = [m for m in instances_of(nn.Module) if not isinstance(m, torch.fx.GraphModule)]
             used = [module for known in self._used.values() if (module := known()) is not None]
             modules = {
                 id(m): m
@@ -174,11 +175,6 @@ class LoopOwners(Owners):
         """An optimizer may train a tensor that is in no module."""
         yield from super()._parameters()
         yield from ((parameter, None) for parameter in self._trained().values())
-
-
-def _may_be_a_model(kind: type) -> bool:
-    """The compiler's graphs refer to a model's weights too."""
-    return issubclass(kind, nn.Module) and not issubclass(kind, torch.fx.GraphModule)
 
 
 def _wraps(module: nn.Module, name: str) -> bool:

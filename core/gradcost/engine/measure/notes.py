@@ -8,6 +8,8 @@ from gradcost.engine.measure.recorder.threads import is_distributed
 from gradcost.profile import Memory, Site
 from gradcost.units import format_bytes
 
+# Below this ratio to a peak, another is no news.
+NOTABLE = 1.01
 # Less, kept once, is not worth a reader's time.
 _LEAST_PILE_BYTES = 64 * 1024
 
@@ -48,7 +50,7 @@ def _differences(history: History) -> Iterator[str]:
     steady = [n for n in peaks if n != bare and (bare is None or n >= bare - 1)]
     if len({peaks[number] for number in steady}) > 1:
         low, high = (pick(history.peaks_bytes[n] for n in steady) for pick in (min, max))
-        if low != high:
+        if high > NOTABLE * low:
             yield (
                 f"The peaks of the steps differ, from {low:,} to {high:,} bytes. The figures are "
                 "those of the largest that was recorded, and a later one may be larger still."

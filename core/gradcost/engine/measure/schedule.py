@@ -4,6 +4,8 @@ What a loop does now and then, it does in round steps, counted from 0 or from 1.
 are all recorded but for those between, and later ones are recorded more and more rarely.
 """
 
+import torch
+
 from gradcost.engine.measure.history import History
 from gradcost.spec.root import SCRIPT_STEPS
 
@@ -11,6 +13,8 @@ _SPACING = 1.5
 _LATER = frozenset(round(SCRIPT_STEPS * _SPACING**power) for power in range(1, 60))
 # A loop whose memory is on the move is timed only from here on, so that a failure has its lines.
 _LATEST_FIRST_TIMED = 13
+_LEAST_CALLS = 500
+_MOST_LATE_EVALUATIONS = 3
 
 
 def is_recorded(history: History, last: int | None) -> bool:
@@ -26,3 +30,38 @@ def is_recorded(history: History, last: int | None) -> bool:
 
 def has_census(number: int, last: int | None) -> bool:
     return number <= SCRIPT_STEPS or number == last or number in _LATER
+
+
+class Evaluations:
+    """Notice an evaluation as it begins, so that a step which was to be timed can be recorded.
+
+    It comes before the step's first forward pass, and calls more modules without gradients than the
+    loop usually does there, as for a teacher. From that pass on the step needs no hook.
+    """
+
+    def __init__(self) -> None:
+        self.is_training = False
+        self._calls = self._late = 0
+        self._usual: int | None = None
+
+    def begin_step(self) -> None:
+        self._calls, self.is_training = 0, False
+
+    def note_call(self, trains: bool, history: History) -> None:
+        if not self.is_training:
+            self.is_training = trains
+            self._calls += not torch.is_grad_enabled()
+            if trains and history.steps:
+                self._usual = min(self._calls, self._calls if self._usual is None else self._usual)
+
+    def is_looked_for(self, history: History) -> bool:
+        """In a tiny model's later steps, looking would take a notable share of the time."""
+        if self._usual is None or history.largest is None:
+            return False
+        is_large = len(history.largest.analysis.calls) >= _LEAST_CALLS
+        return history.steps < SCRIPT_STEPS or (is_large and self._late < _MOST_LATE_EVALUATIONS)
+
+    def has_begun(self, history: History) -> bool:
+        has_begun = self._usual is not None and self._calls > self._usual
+        self._late += has_begun and history.steps >= SCRIPT_STEPS
+        return has_begun

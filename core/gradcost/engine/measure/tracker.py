@@ -17,7 +17,6 @@ after which a census of the live tensors puts the ledger right.
 
 import gc
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Literal, Self
 from weakref import ref
@@ -35,6 +34,7 @@ from gradcost.engine.measure.recorder import private
 from gradcost.engine.measure.recorder.analysis import Explained
 from gradcost.engine.measure.recorder.devices import Device
 from gradcost.engine.measure.recorder.ledger import Block, Ledger, bytes_by_origin
+from gradcost.engine.measure.recorder.lines import BeforeCall
 from gradcost.engine.measure.recorder.owners import Owners
 from gradcost.engine.measure.recorder.recording import Recording
 from gradcost.engine.measure.recorder.registrations import Registrations
@@ -57,7 +57,7 @@ class Tracker:
         # By address: what is alive, but does not count unless a model owns it.
         self.ignored: dict[int, ref[torch.UntypedStorage]] = {}
         self.owners = Owners()
-        self._before_call: Callable[[], None] | None = None
+        self._before_call: BeforeCall | None = None
         # What lasts from the start to the end, to the next call, and to the next census.
         self._whole, self._current, self._until_census = ExitStack(), ExitStack(), ExitStack()
         self._kind: StepKind | None = None
@@ -91,7 +91,7 @@ class Tracker:
         self.owners = owners
         self._record(Owners(), hooked=False)
 
-    def join(self, owners: Owners, before_call: Callable[[], None]) -> None:
+    def join(self, owners: Owners, before_call: BeforeCall) -> None:
         """In place of the `with` block, for a program that is already running."""
         self.owners, self._before_call, self._has_gap = owners, before_call, True
 
@@ -136,6 +136,8 @@ class Tracker:
         self._has_gap, self._was_interrupted, self._work_bytes = True, True, None
 
     def resume(self) -> None:
+        """Record the rest of a step that was interrupted, or that began as a timed one."""
+        self._kind = "recorded" if self._kind == "timed" else self._kind
         self._count_resident(is_observed=False)
         self._begin_recording()
 
@@ -198,6 +200,7 @@ class Tracker:
                 sources=self.sources,
                 hooked=self._kind != "bare",
                 pauses_collector=False,
+                begins_with_set_up=self._before_call is not None and not self.history.steps,
                 before_call=self._before_call,
             )
         )
@@ -251,20 +254,17 @@ class Tracker:
                 or self.ignored[address]() is None
             }
             ledger.settle(claims, storages, self._has_gap)
-            for address in (
-                ledger.live.keys() - storages - claims.keys() if device.type == "cpu" else ()
-            ):
-                block = ledger.live[address]
-                if not self.owners.keeps(block.function, block.bytes):
+            self._unheld_bytes = 0
+            for address, block in ledger.unheld(storages.keys() | claims.keys()).items():
+                if device.type == "cpu" and not self.owners.keeps(block.function, block.bytes):
                     del ledger.live[address]
+                else:
+                    self._unheld_bytes += block.bytes
             self.registrations.name_sources(ledger)
             history.tensors.name(ledger, census.holders)
             if is_observed:
                 history.tensors.observe(history.steps, ledger, census.holders, self._work_bytes)
                 history.host.observe(history.steps, census, ledger)
-        self._unheld_bytes = sum(
-            ledger.live[at].bytes for at in ledger.live.keys() - storages - claims.keys()
-        )
         if counters := self.device.counters():
             # Blocks that only native code holds, from before the ledger or from a gap.
             ignored = (census.storages[at].bytes for at in census.storages.keys() - storages)

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from gradcost.engine.measure.figures import Figures, figures_of
 from gradcost.engine.measure.history import History, TrackedStep
+from gradcost.engine.measure.notes import NOTABLE
 from gradcost.engine.measure.recorder.sources import is_users
 from gradcost.engine.measure.watcher import Watcher
 from gradcost.engine.out_of_memory import requested_bytes
@@ -19,8 +20,6 @@ OTHER_THREAD = (
     "The loop ran on another Python thread, which torch's profiler does not follow. "
     "Put gradcost.watch around the loop, inside that thread."
 )
-# Below this share of the peak, a difference is no news.
-_NOTABLE = 1.01
 _NOTABLE_WAIT = 0.25
 LEAST_STEPS_FOR_LEAKS = 3
 
@@ -83,7 +82,7 @@ def _outside_steps(history: History, step: TrackedStep, rest: TrackedStep | None
         "What ran after the last step": rest.peak_bytes if rest else 0,
     }
     for what, peak_bytes in others.items():
-        if peak_bytes > _NOTABLE * step.peak_bytes:
+        if peak_bytes > NOTABLE * step.peak_bytes:
             yield f"{what} reached {format_bytes(peak_bytes)}, which is more than any step's peak."
     share = history.data_seconds / (sum(history.recorded_seconds) or 1)
     if share >= _NOTABLE_WAIT:

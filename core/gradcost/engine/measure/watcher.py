@@ -22,6 +22,7 @@ from torch.optim.optimizer import (
 
 from gradcost.engine.measure import schedule
 from gradcost.engine.measure.boundaries import Boundaries
+from gradcost.engine.measure.collector import instances_of
 from gradcost.engine.measure.history import TrackedStep
 from gradcost.engine.measure.leaks.roots import frame_variables
 from gradcost.engine.measure.loop_owners import LoopOwners
@@ -33,11 +34,13 @@ from gradcost.engine.measure.tracker import StepKind, Tracker
 from gradcost.engine.measure.workers import workers_paused
 from gradcost.engine.out_of_memory import is_out_of_memory
 from gradcost.errors import RecordingError
+from gradcost.wire import NO_STEP
 
 # The profiler keeps over a kilobyte for each event. A recording is broken off after so many calls
 # in a row that train nothing, as in an evaluation, and after so many of any kind.
 MOST_IDLE_CALLS = 20_000
 MOST_CALLS = 100_000
+_PASSES_WITHOUT_STEP = 10
 
 current: "Watcher | None" = None
 
@@ -64,12 +67,13 @@ class Watcher(Follower):
         self.ran_out = self.failed_unrecorded = self.has_missed_calls = False
         self._is_device_settled = device is not None
         self._boundaries = Boundaries()
+        self._evaluations = schedule.Evaluations()
         self._thread = threading.get_ident()
         self._whole, self._following, self._first_step = ExitStack(), ExitStack(), ExitStack()
-        self._is_following = self._may_resume = self._is_busy = False
+        self._is_following = self._is_timed = self._may_resume = self._is_busy = False
         # Whether a step has ended where no recording can, and whether it prolongs the first.
         self._pending: bool | None = None
-        self._calls = self._idle_calls = 0
+        self._calls = self._idle_calls = self._first_passes = 0
 
     def start(self) -> None:
         global current
@@ -144,21 +148,44 @@ class Watcher(Follower):
         self._calls += 1
         self._idle_calls = 0 if is_training else self._idle_calls + 1
         if running.is_in_module() or private.in_node():
+            self._evaluations.note_call(False, self.tracker.history)
             return
         with self._working():
             if self._pending is not None:
                 self._end_step(self._pending)
             if module is not None and not (self._is_device_settled or self.is_done):
                 self._move_to(next(module.parameters(), None))
-            if self.tracker.is_recording:
+            # A data set's transforms are modules too.
+            has_weights = module is None or next(module.parameters(), None) is not None
+            self._evaluations.note_call(is_training and has_weights, self.tracker.history)
+            if self.is_done:
+                return
+            if self._is_timed:
+                self._look_for_evaluation()
+            elif self.tracker.is_recording:
                 self._limit_recording()
             elif is_training and self._may_resume and not running.is_taken():
                 self._may_resume = False
                 self.tracker.resume()
 
-    def _before_call(self) -> None:
+    def _look_for_evaluation(self) -> None:
+        if self._evaluations.is_training:
+            self._follow(False)
+        elif self._evaluations.has_begun(self.tracker.history) and not running.is_taken():
+            self._is_timed = False
+            self.tracker.resume()
+
+    def _before_call(self, is_backward: bool) -> None:
         if self._is_busy:
             return
+        if is_backward and not self.tracker.history.steps:
+            self._first_passes += 1
+            if self._first_passes == _PASSES_WITHOUT_STEP and not instances_of(
+                torch.optim.Optimizer
+            ):
+                print(
+                    f"gradcost: the loop trains, but has no optimizer. {NO_STEP}", file=sys.stderr
+                )
         self._calls += 1
         # Without gradients and outside any module, it is most likely the optimizer's.
         self._idle_calls += torch.is_grad_enabled() and not running.is_in_module()
@@ -226,7 +253,7 @@ class Watcher(Follower):
         # The warm-up alone would say nothing of the loop.
         last = self.steps and max(self.steps, tracker.device.warm_up_steps + 1)
         self.is_done = history.steps == last
-        if schedule.has_census(history.steps, last):
+        if schedule.has_census(history.steps, last) or not (self._is_timed or self.is_exhaustive):
             tracker.settle()
         elif self.is_exhaustive:
             tracker.settle(is_thorough=False)
@@ -243,10 +270,13 @@ class Watcher(Follower):
         else:
             is_recorded = self.is_exhaustive or schedule.is_recorded(history, last)
             kind = "recorded" if is_recorded else "timed"
-        self._follow(kind != "timed")
+        self._is_timed = kind == "timed"
+        self._evaluations.begin_step()
+        self._follow(not self._is_timed or self._evaluations.is_looked_for(history))
         self.tracker.begin_step(kind)
 
     def _begin_first_step(self) -> None:
+        self._is_timed = False
         self.tracker.join(self.owners, self._before_call)
         self._first_step.enter_context(self.tracker.registrations.watched())
         self._follow(True)

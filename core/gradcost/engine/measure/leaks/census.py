@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
+from gradcost.engine.measure.collector import instances_of
 from gradcost.engine.measure.leaks.reach import Holder, Reach
 from gradcost.engine.measure.leaks.roots import Named
 from gradcost.engine.measure.recorder import private
 from gradcost.engine.measure.recorder.live_tensors import (
     live_storages,
     nodes_behind,
-    python_tensors,
 )
 from gradcost.engine.measure.recorder.storages import storages_of
 
@@ -28,7 +28,9 @@ class Census:
         self._device = device
         # The walk also finds tensors that `gc.freeze` has hidden from the collector.
         reached = [tensor for tensor, _ in self.reach.tensors.values()]
-        tensors = list({id(tensor): tensor for tensor in [*reached, *python_tensors()]}.values())
+        tensors = list(
+            {id(tensor): tensor for tensor in [*reached, *instances_of(torch.Tensor)]}.values()
+        )
         # By address.
         self.storages = {s.address: s for s in live_storages(tensors) if s.device == device}
         self.holders: dict[int, Holder] = {}

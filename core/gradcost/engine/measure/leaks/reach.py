@@ -22,7 +22,7 @@ from gradcost.system.printable import printable
 
 _MOST_OBJECTS = 200_000
 # Of a longer collection, such as a dataset, only the newest items are followed.
-_MOST_ITEMS = 5_000
+_MOST_ITEMS = 2_000
 _MOST_FIELDS = 32
 _LONGEST_PATH = 150
 _POINTER_BYTES = 8
@@ -135,8 +135,11 @@ class Reach:
         # Items of items are thinned as well, or a dataset of lists would take the whole walk.
         most = _MOST_FIELDS if holder.collection else _MOST_ITEMS
         weight *= max(1, length / most)
-        for item in list(islice(items, max(0, length - most), None)):
-            yield item, inner, weight
+        newest = list(islice(items, max(0, length - most), None))
+        if _LEAVES.issuperset(map(type, newest)):
+            self.count(newest[-1], sum(map(sys.getsizeof, newest)), inner, weight)
+        else:
+            yield from ((item, inner, weight) for item in newest)
 
 
 def _as_record(value: Any, base: type) -> list[tuple[str, object]] | None:

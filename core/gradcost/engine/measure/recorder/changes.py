@@ -53,6 +53,8 @@ class Changes:
             block.call = None
         self.log: list[Change] = []
         self.unseen_frees = 0
+        # Until a script calls a module, what it makes is no activation.
+        self.is_setting_up = False
         self.failed: Failed | None = None
         self.other_devices: set[torch.device] = set()
         self.device, self._block_bytes = device.torch, device.block_bytes
@@ -67,7 +69,7 @@ class Changes:
         if address in live:
             self.unseen_frees += 1
             self.free(address, time_ns, place)
-        category = _MADE_IN.get(place.phase, "temporary")
+        category = "other" if self.is_setting_up else _MADE_IN.get(place.phase, "temporary")
         block = Block(size, category, place.module, place.source, call.name, call, place.op)
         live[address] = block
         self.log.append((time_ns, place.phase, block, size))

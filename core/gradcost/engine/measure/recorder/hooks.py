@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradcost.engine.measure.recorder import private
 from gradcost.engine.measure.recorder.following import Follower, following
-from gradcost.engine.measure.recorder.lines import Lines
+from gradcost.engine.measure.recorder.lines import BeforeCall, Lines
 from gradcost.engine.measure.recorder.marks import Mark, Marks
 from gradcost.engine.measure.recorder.owners import Owners
 from gradcost.engine.measure.recorder.sources import Sources
@@ -41,7 +41,7 @@ class Hooks(Follower):
         sources: Sources,
         owners: Owners,
         device: torch.device,
-        before_call: Callable[[], None] | None = None,
+        before_call: BeforeCall | None = None,
     ) -> None:
         self.saw_python_thread = False
         self.is_of_loop = owners.is_of_loop

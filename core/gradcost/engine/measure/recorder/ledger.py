@@ -6,7 +6,7 @@ is carried from one recording to the next knows the absolute total.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -30,6 +30,8 @@ class Life:
     storage: "ref[torch.UntypedStorage] | None"
     # How often it was counted between steps.
     age: int = 0
+    # Of a mapped file: the bytes that count as the weights which lie inside it.
+    lent_bytes: int = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -64,6 +66,11 @@ class Ledger:
     def by_address(self) -> dict[int, Block]:
         return self.live | self.adopted
 
+    def unheld(self, held: Set[int]) -> dict[int, Block]:
+        """The blocks that no tensor at one of these addresses accounts for."""
+        blocks = ((address, self.live[address]) for address in self.live.keys() - held)
+        return {at: block for at, block in blocks if not (block.life and block.life.lent_bytes)}
+
     def total_bytes(self) -> int:
         return sum(block.bytes for block in self.blocks())
 
@@ -92,11 +99,18 @@ class Ledger:
         sizes |= {address: size for address, (_, _, size) in claims.items()}
         sizes |= {address: block.bytes for address, block in self.live.items()}
         earlier, self.adopted = self.adopted, {}
-        covered = 0
+        covered, around = 0, None
         for address, size in sorted(sizes.items()):
             # A storage made from a NumPy view can lie inside another.
             new_bytes = address + size - max(address, covered)
             covered = max(covered, address + size)
+            if new_bytes > 0:
+                around = self.live.get(address)
+            elif address in claims and address not in self.live and around and around.life:
+                lent = min(size, around.bytes)
+                around.bytes -= lent
+                around.life.lent_bytes += lent
+                self.adopted[address] = Block(lent, "other")
             if new_bytes <= 0 or address in self.live:
                 continue
             found = storages.get(address)
@@ -121,7 +135,8 @@ def _is_alive(block: Block, address: int, after_gap: bool, is_found: bool) -> bo
         storage = life.storage()
         return storage is not None and storage.data_ptr() == address
     # Only native code held it. If that began in the last step, the next will have replaced it.
-    return not after_gap or (life is not None and life.age > 1 and not is_found)
+    is_lasting = life is not None and (life.age > 1 or life.lent_bytes > 0)
+    return not after_gap or (is_lasting and not is_found)
 
 
 def _carried(block: Block, found: Storage | None) -> Block:
@@ -129,7 +144,8 @@ def _carried(block: Block, found: Storage | None) -> Block:
     life.age += 1
     if found is not None and life.storage is None:
         life.storage = ref(found.storage)
-    return Block(block.bytes, "other", block.module, block.source, block.function, life=life)
+    size, life.lent_bytes = block.bytes + life.lent_bytes, 0
+    return Block(size, "other", block.module, block.source, block.function, life=life)
 
 
 def bytes_by_origin(blocks: Iterable[Block]) -> Counter[Origin]:

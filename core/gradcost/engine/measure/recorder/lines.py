@@ -31,6 +31,8 @@ _UNMARKED = frozenset(
         *(getattr(torch.Tensor, name) for name in _METHODS.split()),
     ]
 )
+# It is told whether the call is a backward pass.
+BeforeCall = Callable[[bool], None]
 _SPAN_OPS = frozenset(private.SPAN_OPS)
 # New in torch 2.13. Before, a backward pass has lines of its own only inside modules.
 _redispatch = getattr(torch.overrides, "redispatch_function", None)
@@ -42,7 +44,7 @@ class Lines(TorchFunctionMode):
         marks: Marks,
         sources: Sources,
         after_backward: Callable[[], None],
-        before_call: Callable[[], None] | None,
+        before_call: BeforeCall | None,
     ) -> None:
         """With `before_call` the code is a user's loop, in which a recording may end anywhere."""
         super().__init__()
@@ -94,7 +96,7 @@ class Lines(TorchFunctionMode):
         if func in _SPAN_OPS:
             return self._span_op(func, args, kwargs)
         if self._before_call is not None and not self._passes:
-            self._before_call()
+            self._before_call(func in _BACKWARD)
             if self.is_retired:
                 return func(*args, **kwargs)
         source = self._sources.of(sys._getframe(1))

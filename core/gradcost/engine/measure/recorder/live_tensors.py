@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from gradcost.engine.measure.collector import instances_of
 from gradcost.engine.measure.recorder import private
 from gradcost.engine.measure.recorder.storages import Storage, storages_of
 from gradcost.units import format_bytes
@@ -46,15 +47,10 @@ def memory_report(device: torch.device | str | None = None) -> MemoryReport:
     )
 
 
-def python_tensors() -> list[torch.Tensor]:
-    # `isinstance` would read `__class__`, which wakes lazy proxies.
-    return [found for found in gc.get_objects() if issubclass(type(found), torch.Tensor)]
-
-
 def live_storages(tensors: list[torch.Tensor] | None = None) -> list[Storage]:
     """Of these tensors or all, of their gradients, and of what their graphs keep."""
     with private.without_torch_function():
-        every = _with_dependants(python_tensors() if tensors is None else tensors)
+        every = _with_dependants(instances_of(torch.Tensor) if tensors is None else tensors)
         found = [storage for tensor in every for storage in storages_of(tensor)]
     # Addresses are unique only within one device. Of two storages at one, the larger is kept.
     found.sort(key=lambda storage: (storage.bytes, storage.element_bytes))

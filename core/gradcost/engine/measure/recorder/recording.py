@@ -1,6 +1,6 @@
 """The `with` block that users measure with."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Self
 
@@ -16,6 +16,7 @@ from gradcost.engine.measure.recorder.changes import Changes
 from gradcost.engine.measure.recorder.devices import Device, device_for
 from gradcost.engine.measure.recorder.hooks import Hooks
 from gradcost.engine.measure.recorder.ledger import Ledger
+from gradcost.engine.measure.recorder.lines import BeforeCall
 from gradcost.engine.measure.recorder.marks import Marks
 from gradcost.engine.measure.recorder.owners import Owners
 from gradcost.engine.measure.recorder.running import Running, alone, announced
@@ -39,11 +40,13 @@ class Recording:
         sources: Sources | None = None,
         hooked: bool = True,
         pauses_collector: bool = True,
-        before_call: Callable[[], None] | None = None,
+        begins_with_set_up: bool = False,
+        before_call: BeforeCall | None = None,
     ) -> None:
         # None in a forked child, which has no use for figures and must not touch a GPU.
         self.moment: Explained | None = "peak"
         self._pauses_collector, self._before_call = pauses_collector, before_call
+        self._begins_with_set_up = begins_with_set_up
         self._owners = owners
         self._device = device
         self._ledger = ledger
@@ -132,6 +135,7 @@ class Recording:
         counters = device.counters()
         ledger = self._ledger or Ledger()
         changes = Changes(device, ledger, counters.reserved_bytes if counters else None)
+        changes.is_setting_up = self._begins_with_set_up
         hooks = Hooks(marks, self._sources, self._owners, device.torch, self._before_call)
         running = Running(
             marks, self._sources, self._owners, device.torch, hooks if self._hooked else None

@@ -216,6 +216,8 @@ class Walk:
 
     def _span(self, mark: Mark, event: Event, parent: Call | None, place: Place) -> None:
         is_module = mark.kind == "module"
+        if is_module and mark.module is not None:
+            self._changes.is_setting_up = False
         phase = mark.phase or place.phase
         if is_module and phase in ("backward", "optimizer"):
             phase = "recompute" if phase == "backward" else "forward"
