@@ -50,14 +50,14 @@ def test_the_base_gets_data_but_no_code_and_no_bundle_gets_either(project):
     ]
     code = ["data/prepare.py", "data/fast.so", "__pycache__/a.pyc", "build/lib/a.json", "run.sh"]
     code += [".venv/pyvenv.cfg", ".venv/share/a.txt", "data/a.egg-info/PKG-INFO", "data/tool"]
-    project.write({name: name for name in given + code})
+    project.write({name: name for name in [*given, *code, "lib/tinylm/model.py"]})
     (project.root / "data/tool").chmod(0o755)
     (project.root / "out").mkdir()
     os.mkfifo(project.root / "data/pipe")
     with lent(project, "HEAD^") as tree:
         found = contents(tree.root)
         assert {n: found[n] for n in found.keys() - tracked} == {n: n.encode() for n in given}
-        assert (tree.root / "out").is_dir()
+        assert [(tree.root / name).exists() for name in ("out", "lib")] == [True, False]
         assert set(given).isdisjoint(tree.files + working_tree(Git(project.root)).files)
 
 
@@ -102,7 +102,9 @@ def test_what_the_heads_run_wrote_is_kept_from_the_base(project):
 def test_a_large_folder_is_one_link_unless_it_holds_code(project, monkeypatch):
     monkeypatch.setattr(data, "MOST_ENTRIES", 10)
     files = [f"data/{folder}/{n}.jpg" for folder in ("plain", "mixed") for n in range(20)]
-    project.write(dict.fromkeys([*files, "data/mixed/deep/labels.py", "out/log"], "mine"))
+    project.write(
+        dict.fromkeys([*files, "data/mixed/deep/labels.py", "data/mixed/deep/a", "out/log"], "mine")
+    )
     before = contents(project.root)
     with lent(project) as tree:
         assert contents(tree.root).keys() == before.keys() - {"data/mixed/deep/labels.py"}

@@ -3,14 +3,25 @@
 import pytest
 
 from gradcost.report.changes import chance_sentence
-from tests.support.runs import MB, RANDOM, Model, long_tailed, result_of, run, site, with_memory
+from tests.support.runs import (
+    JOB,
+    MB,
+    RANDOM,
+    SCRIPT,
+    Model,
+    long_tailed,
+    result_of,
+    run,
+    site,
+    with_memory,
+)
 
 STEADY = Model()
 
 
 @pytest.fixture
 def results(mlp_profile):
-    def make(base, head, count=50, steps=20, **gate):
+    def make(base, head, count=50, steps=SCRIPT, **gate):
         def one(model, seed):
             return run(mlp_profile, model, seed, steps)
 
@@ -23,7 +34,7 @@ def share(results, outcome):
     return sum(result.outcome == outcome for result in results) / len(results)
 
 
-@pytest.mark.parametrize("steps", [14, 20])
+@pytest.mark.parametrize("steps", [JOB, SCRIPT], ids=["job", "script"])
 def test_chance_gets_a_verdict_less_than_once_in_100_times(results, steps):
     found = {name: results(model, model, 100, steps) for name, model in RANDOM.items()}
     everything = [result for own in found.values() for result in own]
@@ -61,7 +72,7 @@ def test_a_doubled_batch_is_caught(results, name, least):
     assert share(found, "improved") == 0
 
 
-@pytest.mark.parametrize("steps", [14, 20])
+@pytest.mark.parametrize("steps", [JOB, SCRIPT], ids=["job", "script"])
 @pytest.mark.parametrize("keep", [1, 0.8])
 @pytest.mark.parametrize(("before", "after"), [(150 * MB, 160 * MB), (0, 400 * MB)])
 def test_a_regression_in_every_tenth_step_alone_is_caught(results, steps, keep, before, after):
@@ -91,18 +102,18 @@ def test_steps_that_chance_does_not_set_apart_are_held_to_the_byte(mlp_profile, 
 
 def test_a_side_with_few_samples_or_none_is_one_draw(mlp_profile):
     model = RANDOM["depth 0.8"]
-    head = run(mlp_profile, model, seed=0, steps=14)
+    head = run(mlp_profile, model, seed=0, recorded=JOB)
     usual = sorted(head.memory.peak_samples_bytes)[7]
     for samples in (None, [usual] * 2):
         base = with_memory(head, peak_bytes=usual, peak_samples_bytes=samples)
         assert result_of(base, head).is_undecided
-        far = run(mlp_profile, model.but(activation_bytes=40 * MB, keep=0.95), seed=0, steps=14)
+        far = run(mlp_profile, model.but(activation_bytes=40 * MB, keep=0.95), seed=0, recorded=JOB)
         assert result_of(base, far).outcome == "regressed"
 
 
 def test_a_step_that_only_one_side_recorded_does_not_count(mlp_profile):
     model = Model(length=lambda generator, step: 1 + step)
-    result = result_of(*(run(mlp_profile, model, 0, steps) for steps in (18, 20)))
+    result = result_of(*(run(mlp_profile, model, 0, steps) for steps in (SCRIPT[:-2], SCRIPT)))
     assert result.is_undecided
     assert "one side alone recorded" in chance_sentence(result.delta)
 

@@ -2,12 +2,16 @@
 
 import random
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from gradcost.bot.config import Gate
 from gradcost.bot.gate import Measured, judged
-from gradcost.profile import Site
+from gradcost.profile import Profile, Site
 
 MB = 10**6
+# The steps that are recorded where they differ. The others are timed.
+SCRIPT = [step for step in range(2, 31) if step < 13 or step % 5 not in (3, 4)]
+JOB = [2, 3, *range(9, 21)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,35 +36,34 @@ class Model:
         return replace(self, **changes)
 
 
-def run(profile, model, seed, steps=20):
+def run(profile, model, seed, recorded=SCRIPT):
     generator, known = random.Random(seed), set()
     weights, state = model.layers * model.weight_bytes, model.moments * model.weight_bytes
-    peaks, residents, states = [], [], []
-    leaked = output = warm_up_leak = 0
-    for step in range(steps + 1):
+    peaks, states, residents, leaked, output = {}, {}, [weights], [0], 0
+    for step in range(1, recorded[-1] + 1):
         ran = {layer for layer in range(model.layers) if generator.random() < model.keep}
         length, is_kept = model.length(generator, step), generator.random() < model.leak_share
         known |= ran
-        held = weights + len(known) * state + leaked + output
         own = len(ran) * (int(length * model.activation_bytes) + model.weight_bytes)
-        if step % model.period == model.period - 1:
+        if step % model.period == 0:
             own = max(own, model.evaluation_bytes)
-        leaked += int(length * model.leak_bytes) * is_kept
+        held = weights + len(known) * state
+        peaks[step], states[step] = held + leaked[-1] + output + own, sorted(known)
+        leaked.append(leaked[-1] + int(length * model.leak_bytes) * is_kept)
         output = int(length * model.output_bytes)
-        peaks.append(held + own)
-        residents.append(weights + len(known) * state + leaked + output)
-        states.append(sorted(known))
-        warm_up_leak = leaked if step == 0 else warm_up_leak
-    top = peaks.index(max(peaks[1:]), 1)
+        # A script's step ends before its gradients are cleared.
+        gradients = len(ran) * model.weight_bytes * (recorded is not JOB)
+        residents.append(held + leaked[-1] + output + gradients)
+    top = max(recorded, key=peaks.get)
     sites = [site(state, category="optimizer", module=f"layers.{n}") for n in states[top]]
     return with_memory(
         profile,
         peak_bytes=peaks[top],
-        peak_samples_bytes=peaks[1:],
-        resident_samples_bytes=residents,
+        peak_samples_bytes=[peaks[step] for step in recorded],
+        resident_samples_bytes=[residents[step] for step in (0, 1, *recorded)],
         at_peak={"parameters": weights, "optimizer": state * len(sites)},
         at_peak_sites=sites,
-        leak_bytes_per_step=(leaked - warm_up_leak) // steps,
+        leak_bytes_per_step=(leaked[-1] - leaked[1]) // (recorded[-1] - 1),
     )
 
 
@@ -117,3 +120,29 @@ RANDOM = {
     "a long-tailed leak": Model(length=long_tailed, activation_bytes=0, leak_bytes=MB),
     "a leak in random steps": Model(leak_bytes=MB, leak_share=0.3),
 }
+
+
+def _print_rates(profile, pairs=2000):
+    def rate(base, head, outcomes, recorded, count):
+        sides = (
+            (run(profile, base, 2 * n, recorded), run(profile, head, 2 * n + 1, recorded))
+            for n in range(count)
+        )
+        return f"{sum(result_of(*own).outcome in outcomes for own in sides) / count:.1%}"
+
+    print("Of a script, then of a job: false verdicts, amsgrad caught, a doubled batch caught")
+    for name, model in RANDOM.items():
+        doubled = model.but(
+            activation_bytes=2 * model.activation_bytes, output_bytes=2 * model.output_bytes
+        )
+        cells = []
+        for recorded in (SCRIPT, JOB):
+            cells.append(rate(model, model, ("regressed", "improved"), recorded, pairs))
+            for worse in (model.but(moments=3), doubled):
+                cells.append(rate(model, worse, ("regressed",), recorded, pairs // 10))
+        print(f"{name:30}", *(f"{cell:>7}" for cell in cells), flush=True)
+
+
+if __name__ == "__main__":
+    stored = Path(__file__).parents[1] / "store/schema_0001/profile.json"
+    _print_rates(Profile.model_validate_json(stored.read_text()))

@@ -93,7 +93,8 @@ class _Loan:
                 return False
             if path.is_dir():
                 is_environment = any((path / mark).exists() for mark in _MARKS_OF_ENVIRONMENTS)
-                return not is_environment and path.resolve() != self._root.parent
+                is_scratch = path.resolve() == self._root.parent
+                return not (is_environment or is_scratch or _holds_only_code(str(path)))
             status = path.stat()
             is_program = status.st_mode & 0o111 and not path.suffix
             if path.is_file() and not is_program and status.st_mtime_ns not in self._heads_run:
@@ -148,6 +149,15 @@ class _Loan:
 
 def _is_code(name: str) -> bool:
     return name.endswith(_CODE) or name in _OF_TOOLS
+
+
+def _holds_only_code(folder: str) -> bool:
+    """Emptied of it, such a folder would hide the base's own package of that name."""
+    entries = _listed(folder)
+    others = (entry for entry in entries if not _is_code(entry.name))
+    return bool(entries) and all(
+        e.is_dir(follow_symlinks=False) and _holds_only_code(e.path) for e in others
+    )
 
 
 def _listed(folder: str | Path) -> list[os.DirEntry[str]]:

@@ -2,8 +2,6 @@
 
 import re
 from collections import Counter
-from math import sqrt
-from statistics import fmean, variance
 
 from gradcost.delta import samples
 from gradcost.delta.samples import ENOUGH_STEPS, Samples, changes_of
@@ -16,7 +14,6 @@ _HOST_RATIO = 1.25
 _LEAST_HOST_BYTES = 1000
 # For a leak that may be of random size, and has no figure for each step.
 _RANDOM_RATIO = 2
-_STANDARD_ERRORS = 3.2
 # What a step leaves behind can vary far more than a small leak does.
 _SURE_RATIO = 10
 
@@ -30,8 +27,7 @@ def spread_bytes(old: Memory, new: Memory) -> int | None:
     """How far apart the peaks of one side's steps are, or None unless they differ by chance."""
     before, after = _peaks(old), _peaks(new)
     # Most steps are alike under a leak in random steps too, but its sum is luck.
-    leaks_at_random = old.leak_bytes_per_step and new.leak_bytes_per_step and _leak_error(old, new)
-    is_regular = _is_regular(old) and _is_regular(new) and not leaks_at_random
+    is_regular = _is_regular(old) and _is_regular(new) and not _leak_varies(old, new)
     if is_regular or samples.move_together(before, after):
         return None
     return max(samples.spread_of(before), samples.spread_of(after))
@@ -66,9 +62,16 @@ def _later_residents(memory: Memory) -> Samples:
 def _is_regular(memory: Memory) -> bool:
     peaks = _peaks(memory)
     if len(peaks) >= ENOUGH_STEPS:
-        return samples.has_pattern(peaks)
-    leak, garbage = memory.leak_bytes_per_step, memory.garbage_bytes_per_step or 0
-    return set(changes_of(peaks)[-1:]) <= {0, leak, leak + garbage}
+        # A leak makes a jump wherever steps went unrecorded.
+        return samples.has_pattern(_own_peaks(memory) if _leaks_evenly(memory) else peaks)
+    # A leak's last sample may come several steps after the others.
+    changes, leak = changes_of(peaks), memory.leak_bytes_per_step
+    return changes[-1:] in ([], [0]) or (leak > 0 and leak in changes)
+
+
+def _leaks_evenly(memory: Memory) -> bool:
+    growth, leak = changes_of(_residents(memory)), memory.leak_bytes_per_step
+    return leak > 0 and 2 * growth.count(leak) > len(growth)
 
 
 def _peak_change(old: Memory, new: Memory) -> int:
@@ -91,7 +94,9 @@ def _random_peak(old: Memory, new: Memory) -> int:
     # A step begins with what the last one left in the script's variables.
     noise_bytes = max(samples.spread_of(_later_residents(side) or [0]) for side in (old, new))
     if _piles_up(old, new):
-        before, after, noise_bytes = _own_peaks(old), _own_peaks(new), 0
+        before, after = _own_peaks(old), _own_peaks(new)
+        # A step's own leak is taken off too, though it came after the peak.
+        noise_bytes = max(max(changes_of(_later_residents(side))) for side in (old, new))
     lasting = _lasting_change(old, new)
     for sign, high, low in ((1, after, before), (-1, before, after)):
         if samples.is_above(high, low, noise_bytes):
@@ -99,18 +104,18 @@ def _random_peak(old: Memory, new: Memory) -> int:
     return lasting
 
 
-def _piles_up(*sides: Memory) -> bool:
+def _piles_up(old: Memory, new: Memory) -> bool:
     """Late optimizer state and leaks carry one step's luck into all the later steps."""
-    only_grow = all(
-        len(_residents(side)) == len(_peaks(side)) >= ENOUGH_STEPS
-        and min(changes_of(_residents(side))) >= 0
-        for side in sides
-    )
-    return only_grow and any(_settled_bytes(side) is None for side in sides)
+    if not all(len(_residents(side)) == len(_peaks(side)) >= ENOUGH_STEPS for side in (old, new)):
+        return False
+    had, has = _optimizer_state(old), _optimizer_state(new)
+    is_late = bool(had and has) and had.keys() != has.keys()
+    return is_late or bool(old.leak_bytes_per_step and new.leak_bytes_per_step)
 
 
 def _own_peaks(memory: Memory) -> Samples:
-    return [peak - held for peak, held in zip(_peaks(memory), _residents(memory), strict=True)]
+    pairs = zip(_peaks(memory)[::-1], _residents(memory)[::-1], strict=False)
+    return [peak - held for peak, held in pairs][::-1]
 
 
 def _lasting_change(old: Memory, new: Memory) -> int:
@@ -149,21 +154,28 @@ def _counted_leak(figure: Figure, old: Memory, new: Memory, is_random: bool) -> 
     if figure == "garbage_bytes_per_step":
         is_clear = more > ratio * less
     else:
-        is_far = more - less > _STANDARD_ERRORS * _leak_error(old, new)
-        is_clear = is_far or more > _SURE_RATIO * less
+        is_clear = (
+            not _leak_varies(old, new) or _grows_faster(old, new) or more > _SURE_RATIO * less
+        )
     had, has = (getattr(memory, LEAKS[figure]) or [] for memory in (old, new))
     return after - before if is_clear else _added_bytes(had, has) - _added_bytes(has, had)
 
 
-def _leak_error(old: Memory, new: Memory) -> float:
-    """The standard error of the difference between the two sides' growth in a step."""
-    sides = [_residents(memory) for memory in (old, new) if memory.peak_samples_bytes]
-    if len(sides) == 2 and samples.move_together(*sides):
-        return 0
-    growths = [changes_of(side) for side in sides if not samples.has_pattern(side, share=1)]
-    # If only one side varies, the other may look even by luck.
-    squares = [variance(growth) / len(growth) for growth in growths if len(growth) > 1]
-    return sqrt(2 * fmean(squares)) if squares else 0
+def _leak_varies(old: Memory, new: Memory) -> bool:
+    """Whether both leak, and by amounts that are left to chance."""
+    if not (old.leak_bytes_per_step and new.leak_bytes_per_step):
+        return False
+    uneven = [_residents(m) for m in (old, new) if m.peak_samples_bytes and not _leaks_evenly(m)]
+    if len(uneven) == 2 and samples.move_together(*uneven):
+        return False
+    return not all(len(side) < 3 or samples.has_pattern(side, share=1) for side in uneven)
+
+
+def _grows_faster(old: Memory, new: Memory) -> bool:
+    """Whether the steps of the side with the larger leak also leave more behind, one by one."""
+    sides = sorted((old, new), key=lambda memory: memory.leak_bytes_per_step)
+    low, high = (changes_of(_residents(side)) for side in sides)
+    return bool(low and high) and samples.outranks(high, low)
 
 
 def _added_bytes(had: list[Site], has: list[Site]) -> int:

@@ -20,7 +20,7 @@ _LEAST_SCORE = 2.8
 _LEAST_CORRELATION = 0.9
 _REGULAR_SHARE = 0.75
 # How far a long tail can carry a single step, and all the steps of a very short run.
-_LONE_SPREADS = 8
+_LONE_SPREADS = 12
 
 
 def changes_of(samples: Samples, lag: int = 1) -> list[int]:
@@ -32,9 +32,11 @@ def spread_of(samples: Samples) -> int:
 
 
 def has_pattern(samples: Samples, share: float = _REGULAR_SHARE) -> bool:
-    """Whether that share of the steps is the same amount above the step one period earlier."""
+    """Whether that share of the steps is equal, or equally far above the step a period earlier."""
     # A long run is regular in its beginning too, and each period costs a pass over all of it.
     samples = samples[:200]
+    if samples.count(median_low(samples)) >= share * len(samples):
+        return True
     for lag in range(1, len(samples) // 2 + 1):
         changes = changes_of(samples, lag)
         if changes.count(median_low(changes)) >= share * len(changes):
@@ -54,7 +56,7 @@ def move_together(old: Samples, new: Samples) -> bool:
 def is_above(high: Samples, low: Samples, noise_bytes: int) -> bool:
     """Any step, even a fixed evaluation, may be off by `noise_bytes`."""
     return (
-        _outranks(high, low)
+        outranks(high, low)
         or _is_far_above(high, low)
         or _has_higher_spikes(high, low, noise_bytes)
     )
@@ -65,7 +67,7 @@ def _ranks(values: Samples) -> list[int]:
     return [bisect_left(ordered, value) + bisect_right(ordered, value) for value in values]
 
 
-def _outranks(high: Samples, low: Samples) -> bool:
+def outranks(high: Samples, low: Samples) -> bool:
     """Savage's rank test, in which the largest steps weigh the most."""
     ordered = sorted([*high, *low])
     count = len(ordered)
