@@ -54,6 +54,8 @@ class RemoteMeasurer:
         for job in self._client.jobs(status="succeeded", labels={_RECIPE: spec.labels[_RECIPE]}):
             # Anyone can set a label, so the spec itself is compared.
             is_same = _recipe(parse_spec(job.spec)) == spec.labels[_RECIPE]
+            # An uploaded profile's figures are anyone's word.
+            is_same &= not job.uploaded
             if is_same and self._client.job(job.id).profile().environment == task.environment:
                 return self._client.job(job.id)
         return None

@@ -63,6 +63,8 @@ class History:
         # Of those after the warm-up, by number.
         self.peaks_bytes: dict[int, int] = {}
         self.step_peaks_bytes: dict[int, int] = {}
+        # One number for each different sequence of modules that a step has called.
+        self.routes: set[int] = set()
         self.bare_number: int | None = None
         self.warm_up_peak_bytes = 0
         self.warm_up_compile_seconds = 0.0
@@ -82,6 +84,10 @@ class History:
     def add(self, kind: str, step: TrackedStep) -> None:
         number, self._was_recorded = step.number, kind == "recorded"
         self.failures |= {number} if step.analysis.failed else set()
+        if kind != "bare":
+            self.routes.add(
+                hash(tuple(c.module for c in step.analysis.calls if c.kind == "module"))
+            )
         if kind == "warm-up":
             if self.first is None or step.peak_bytes >= self.first.peak_bytes:
                 self.first = step

@@ -271,7 +271,8 @@ class Tracker:
             unknown_bytes = counters.allocated_bytes - ledger.total_bytes() - sum(ignored)
             ledger.adopted |= {0: Block(unknown_bytes, "other")} if unknown_bytes > 0 else {}
         self._resident_bytes = ledger.total_bytes()
-        if is_observed and not (self._has_gap and history.steps):
+        is_timed = self._has_gap and history.steps and history.steps not in history.peaks_bytes
+        if is_observed and not is_timed:
             history.resident_samples_bytes.append(self._resident_bytes)
         self._is_clean, self._has_gap = not self._has_gap, False
 

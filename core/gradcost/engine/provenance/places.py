@@ -13,7 +13,8 @@ def is_zoo(name: str) -> bool:
 
 def is_engine(name: str) -> bool:
     """The zoo is model code. The rest of gradcost measures, and is the same for both sides."""
-    return name.partition(".")[0] in ("gradcost", "__main__", "__mp_main__") and not is_zoo(name)
+    own = ("gradcost", "__main__", "__mp_main__", "sitecustomize")
+    return name.partition(".")[0] in own and not is_zoo(name)
 
 
 def within(root: Path | None, path: Path) -> Path | None:

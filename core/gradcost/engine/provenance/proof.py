@@ -40,7 +40,9 @@ def proven(checkout: Checkout, files: dict[str, Path]) -> dict[str, str]:
         f for n, f in loaded.items() if is_engine(n)
     }:
         own = counterpart(checkout, file)
-        if own and own.is_file() and file.is_file() and not filecmp.cmp(own, file, shallow=False):
+        # A large data file is only linked.
+        is_twin = own is not None and own.is_file() and file.is_file() and not own.samefile(file)
+        if own and is_twin and not filecmp.cmp(own, file, shallow=False):
             raise SourceError(
                 f"The job read {file}, which is the working tree's and differs from this commit's. "
                 "Name files by relative paths, or from `__file__`."

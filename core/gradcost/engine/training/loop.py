@@ -88,6 +88,9 @@ def _needs_more_peaks(history: History, further_steps: int) -> bool:
     """One more step tells a model that varies from one that takes another path without hooks."""
     peaks, bare = history.step_peaks_bytes, history.bare_number
     assert bare is not None
+    # Two steps of random depth may well have one peak.
+    if len(history.routes) > 1:
+        return further_steps < _STEPS_THAT_DIFFER
     if not further_steps:
         return peaks[bare] != peaks[bare - 1] or len(set(peaks.values())) > 2
     return further_steps < _STEPS_THAT_DIFFER and len({peaks[n] for n in peaks if n != bare}) > 1

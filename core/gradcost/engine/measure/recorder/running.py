@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 import torch
 
@@ -37,7 +37,7 @@ _running: Running | None = None
 before_taking: list[Callable[[], None]] = []
 
 
-def meet_optimizer(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> object:
+def meet_optimizer(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> Any:
     hooks = _running and _running.hooks
     return (
         hooks.meet_optimizer(optimizer, args, kwargs)
