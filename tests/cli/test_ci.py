@@ -246,9 +246,14 @@ def test_a_service_measures_bundles_and_reuses_the_base(tmp_path, environment):
     flags = ("--port", 0, "--device", "cpu", "--allow-code")
     with Running("up", *flags, environment=environment) as service, Client(service.url) as client:
         service.expect("ready")
-        runs = [
-            ci(project.root, "--base", "main", "--url", service.url, "specs/*") for _ in range(2)
-        ]
+        arguments = ("--base", "main", "--url", service.url, "specs/*")
+        runs = [ci(project.root, *arguments)]
+        # Anyone who may submit could upload a base with figures of their own.
+        forged = client.upload_profile(
+            client.job(runs[0][1]["results"][0]["jobs"]["base"]).profile()
+        )
+        runs.append(ci(project.root, *arguments))
+        forged.delete()
         first, second = (verdict["results"][0] for _, verdict in runs)
         assert [done.returncode for done, _ in runs] == [1, 1]
         assert first["delta"]["causes"][0]["path"] == "src/tinylm/model.py"
