@@ -8,10 +8,8 @@ from weakref import ref
 
 import torch
 
-from gradcost.engine.measure.collector import instances_of
 from gradcost.engine.measure.figures import figures_of
 from gradcost.engine.measure.leaks.reach import Reach
-from gradcost.engine.measure.leaks.roots import project_variables
 from gradcost.engine.measure.profile import profile_of
 from gradcost.engine.measure.recorder.live_tensors import live_storages
 from gradcost.engine.measure.watched import LEAST_STEPS_FOR_LEAKS
@@ -77,6 +75,6 @@ def _left_by_others(fixtures: Mapping[str, object]) -> dict[int, ref[torch.Untyp
     gc.collect()
     given = [tensor for tensor, _ in Reach(fixtures.items()).tensors.values()]
     own = {found.address for found in live_storages(given)}
-    reached = [tensor for tensor, _ in Reach(project_variables()).tensors.values()]
-    every = live_storages([*reached, *instances_of(torch.Tensor)])
-    return {found.address: ref(found.storage) for found in every if found.address not in own}
+    return {
+        found.address: ref(found.storage) for found in live_storages() if found.address not in own
+    }

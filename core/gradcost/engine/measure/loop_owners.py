@@ -10,7 +10,7 @@ from torch import nn
 
 from gradcost.engine.measure.collector import instances_of
 from gradcost.engine.measure.leaks.reach import Reach
-from gradcost.engine.measure.leaks.roots import Named, project_variables
+from gradcost.engine.measure.leaks.roots import Named, module_variables
 from gradcost.engine.measure.recorder import private
 from gradcost.engine.measure.recorder.owners import Claim, Owners
 from gradcost.engine.measure.recorder.storages import storages_of
@@ -90,7 +90,7 @@ class LoopOwners(Owners):
 
     def find_models(self) -> None:
         with private.without_torch_function():
-            reached = Reach([*self.variables(), *project_variables()]).modules
+            reached = Reach([*self.variables(), *module_variables([])]).modules
             # The compiler's graphs refer to a model's weights too.
             alive = [m for m in instances_of(nn.Module) if not isinstance(m, torch.fx.GraphModule)]
             used = [module for known in self._used.values() if (module := known()) is not None]

@@ -28,7 +28,7 @@ from gradcost.engine.measure.figures import Figures, figures_of
 from gradcost.engine.measure.history import History, TrackedStep
 from gradcost.engine.measure.leaks.census import Census
 from gradcost.engine.measure.leaks.host import objects_traced
-from gradcost.engine.measure.leaks.roots import project_variables
+from gradcost.engine.measure.leaks.roots import module_variables
 from gradcost.engine.measure.profile import profile_of
 from gradcost.engine.measure.recorder import private
 from gradcost.engine.measure.recorder.analysis import Explained
@@ -242,8 +242,9 @@ class Tracker:
     def _count_resident(self, is_observed: bool) -> None:
         device, ledger, history = self.device.torch, self._ledger, self.history
         with collector_paused():
+            roots = [*self.owners.variables(), *module_variables(self.sources.paths.values())]
             census = Census(
-                device, [*self.owners.variables(), *project_variables()], self._first_node
+                device, roots, self._first_node, with_frozen=self._before_call is not None
             )
             claims = self.owners.claims(device)
             storages = {

@@ -22,12 +22,16 @@ _UNKNOWN_GRAPH = "an autograd graph"
 class Census:
     """It keeps what it found alive, so drop it before the program goes on."""
 
-    def __init__(self, device: torch.device, roots: Iterable[Named], first_node: int) -> None:
-        """A graph's nodes are old if their numbers are below `first_node`."""
+    def __init__(
+        self, device: torch.device, roots: Iterable[Named], first_node: int, with_frozen: bool
+    ) -> None:
+        """A graph's nodes are old if their numbers are below `first_node`.
+
+        `with_frozen` counts what `gc.freeze` hides too, which in a job is all that came before it.
+        """
         self.reach = Reach(roots)
         self._device = device
-        # The walk also finds tensors that `gc.freeze` has hidden from the collector.
-        reached = [tensor for tensor, _ in self.reach.tensors.values()]
+        reached = [tensor for tensor, _ in self.reach.tensors.values() if with_frozen]
         tensors = list(
             {id(tensor): tensor for tensor in [*reached, *instances_of(torch.Tensor)]}.values()
         )

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from gradcost.engine.measure.leaks.roots import Named, is_projects
+from gradcost.engine.measure.leaks.roots import Named, is_projects, named
 from gradcost.system.printable import printable
 
 _MOST_OBJECTS = 200_000
@@ -68,6 +68,7 @@ class Reach:
         # Of Python objects and arrays, by holder, and the last of the largest among them.
         self.host_bytes: Counter[str] = Counter()
         self.largest: dict[str, tuple[int, object]] = {}
+        self._tables: set[int] = set()
         numpy = sys.modules.get("numpy")
         self._arrays: tuple[type, ...] = (numpy.ndarray, numpy.generic) if numpy else ()
         self._walk(deque((value, Holder(name), 1.0) for name, value in roots))
@@ -115,6 +116,11 @@ class Reach:
         else:
             if issubclass(kind, nn.Module):
                 self.modules.setdefault(id(value), (value, holder.path))
+            if (table := _globals_of(value, kind)) and id(table) not in self._tables:
+                self._tables.add(id(table))
+                yield from ((field, Holder(name), 1) for name, field in named([table]))
+            if _is_projects_class(kind):
+                yield kind, Holder(kind.__name__), 1
             for name, field in _fields(value, kind):
                 is_closure = kind is FunctionType and not holder.collection
                 yield field, Holder(name) if is_closure else holder.then(f".{name}"), weight
@@ -157,6 +163,14 @@ def _as_record(value: Any, base: type) -> list[tuple[str, object]] | None:
     elif base is not tuple:
         return None
     return [(f"[{index}]", item) for index, item in enumerate(base.__iter__(value))]
+
+
+def _globals_of(value: Any, kind: type) -> dict[str, object] | None:
+    """Of a function or a module of the project."""
+    if kind is FunctionType and is_projects(value.__code__.co_filename):
+        return value.__globals__  # type: ignore[no-any-return]
+    file = vars(value).get("__file__") if kind is ModuleType else None
+    return vars(value) if isinstance(file, str) and is_projects(file) else None
 
 
 def _fields(value: Any, kind: type) -> Iterator[Named]:

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterable
 from functools import cache
 from inspect import CO_OPTIMIZED
+from pathlib import Path
 from types import FrameType, ModuleType
 
 from gradcost.engine.measure.recorder.sources import is_users
@@ -31,23 +32,24 @@ def frame_variables(outermost: FrameType | None) -> list[Named]:
         frame = None if frame is outermost else frame.f_back
     own = [frame for frame in frames[::-1] if is_projects(frame.f_code.co_filename)]
     others = [frame for frame in frames[::-1] if frame not in own]
-    return _named([*map(_locals_of, own), *(f.f_globals for f in own), *map(_locals_of, others)])
+    return named([*map(_locals_of, own), *(f.f_globals for f in own), *map(_locals_of, others)])
 
 
-def project_variables() -> list[Named]:
-    """The globals of the modules that are not installed."""
+def module_variables(files: Iterable[Path]) -> list[Named]:
+    """The globals of the program, and of the project's modules among these files."""
+    wanted = {file for file in map(str, files) if is_projects(file)}
     tables = (vars(module) for module in list(sys.modules.values()) if type(module) is ModuleType)
-    return _named(
-        t for t in tables if isinstance(file := t.get("__file__"), str) and is_projects(file)
+    return named(
+        t for t in tables if t.get("__name__") == "__main__" or str(t.get("__file__")) in wanted
     )
 
 
-def _named(tables: Iterable[dict[str, object]]) -> list[Named]:
-    named = (item for table in tables for item in list(table.items()) if isinstance(item[0], str))
+def named(tables: Iterable[dict[str, object]]) -> list[Named]:
+    items = (item for table in tables for item in list(table.items()) if isinstance(item[0], str))
     return [
         (type(value).__name__ if name == "self" else name, value)
         # A notebook keeps each cell's result under several names that begin so.
-        for name, value in sorted(named, key=lambda item: item[0].startswith("_"))
+        for name, value in sorted(items, key=lambda item: item[0].startswith("_"))
         if not name.startswith("__")
     ]
 
