@@ -14,7 +14,6 @@ from gradcost.engine.measure.leaks.roots import Named, module_variables
 from gradcost.engine.measure.recorder import private
 from gradcost.engine.measure.recorder.owners import Claim, Owners
 from gradcost.engine.measure.recorder.storages import storages_of
-from gradcost.engine.measure.recorder.threads import is_distributed
 from gradcost.engine.models.workload import tensors_in
 from gradcost.system.printable import printable
 
@@ -73,12 +72,7 @@ class LoopOwners(Owners):
             }
 
     def keeps(self, function: str | None, size: int) -> bool:
-        """gloo's thread may be the last to hold what was sent, and frees it unseen.
-
-        What native code keeps for good are DistributedDataParallel's buckets.
-        """
-        if not is_distributed():
-            return True
+        """What native code keeps for good are DistributedDataParallel's buckets."""
         modules = (module for known, _ in self._modules.values() if (module := known()) is not None)
         return function == "aten::empty" and (
             size >= _SURELY_A_BUCKET_BYTES or any(size in private.bucket_sizes(m) for m in modules)

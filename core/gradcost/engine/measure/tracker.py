@@ -255,12 +255,7 @@ class Tracker:
                 or self.ignored[address]() is None
             }
             ledger.settle(claims, storages, self._has_gap)
-            self._unheld_bytes = 0
-            for address, block in ledger.unheld(storages.keys() | claims.keys()).items():
-                if device.type == "cpu" and not self.owners.keeps(block.function, block.bytes):
-                    del ledger.live[address]
-                else:
-                    self._unheld_bytes += block.bytes
+            self._unheld_bytes = ledger.unheld_bytes(storages.keys() | claims.keys())
             self.registrations.name_sources(ledger)
             history.tensors.name(ledger, census.holders)
             if is_observed:

@@ -9,6 +9,7 @@ from torch.autograd.profiler import profile
 from gradcost.engine.measure.recorder import private, threads
 from gradcost.engine.measure.recorder.calls import Call, include_children, merge_calls
 from gradcost.engine.measure.recorder.changes import Changes, Failed
+from gradcost.engine.measure.recorder.collectives import free_what_was_sent
 from gradcost.engine.measure.recorder.devices import Device
 from gradcost.engine.measure.recorder.hooks import Hooks
 from gradcost.engine.measure.recorder.ledger import bytes_by_origin, largest_sites
@@ -59,10 +60,12 @@ def analyse(
     strays = list(private.on_host([event for event in roots if event is not root]))
     kernel_ns = device.kernel_ns(profiler)
     forward_threads = partial(threads.forward_threads, profiler)
-    walk = Walk(marks, changes, kernel_ns, forward_threads, hooks.is_of_loop)
+    walk = Walk(marks, changes, kernel_ns, forward_threads, hooks.owners.is_of_loop)
     launched_ns = kernel_ns.total() if kernel_ns else 0
     walk.run(root, strays, threaded=kernel_ns is not None or hooks.saw_autograd_thread)
-    notes = [_THREADS] if hooks.saw_python_thread or changes.unseen_frees else []
+    if walk.collectives_ns and kernel_ns is None:
+        free_what_was_sent(changes, walk.collectives_ns, hooks.owners)
+    notes = [_THREADS] if hooks.saw_python_thread or changes.freed_unseen else []
     if kernel_ns is not None and changes.log:
         notes += _kernel_notes(launched_ns, unclaimed_ns=kernel_ns.total())
     if moment != "peak" and changes.failed:

@@ -52,7 +52,8 @@ class Changes:
             # Or this recording would add to the figures of the last one's calls.
             block.call = None
         self.log: list[Change] = []
-        self.unseen_frees = 0
+        # Those whose address was given out again.
+        self.freed_unseen: list[Block] = []
         # Until a script calls a module, what it makes is no activation.
         self.is_setting_up = False
         self.failed: Failed | None = None
@@ -67,7 +68,7 @@ class Changes:
         address, live = fields.ptr, self.ledger.live
         size += -size % self._block_bytes
         if address in live:
-            self.unseen_frees += 1
+            self.freed_unseen.append(live[address])
             self.free(address, time_ns, place)
         category = "other" if self.is_setting_up else _MADE_IN.get(place.phase, "temporary")
         block = Block(size, category, place.module, place.source, call.name, call, place.op)

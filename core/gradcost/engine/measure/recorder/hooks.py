@@ -44,12 +44,11 @@ class Hooks(Follower):
         before_call: BeforeCall | None = None,
     ) -> None:
         self.saw_python_thread = False
-        self.is_of_loop = owners.is_of_loop
         self._device, self._is_watched = device, before_call is not None
         self._in_compiled: ExitStack | None = None
         self._marks = marks
         self._sources = sources
-        self._owners = owners
+        self.owners = owners
         # The block may drop its gradients before it ends, so they are claimed as they appear.
         gradients = partial(owners.claims, device, gradients_only=True)
         self._lines = Lines(marks, sources, partial(marks.claim, gradients), before_call)
@@ -90,7 +89,7 @@ class Hooks(Follower):
     def meet_optimizer(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
         if is_compiling():
             return None
-        self._owners.add_optimizer(optimizer)
+        self.owners.add_optimizer(optimizer)
         if self._in_compiled is not None:
             # The compiler drops the optimizer's own span.
             self._in_compiled.enter_context(self._marks.span(Mark("phase", None, "optimizer")))
@@ -109,8 +108,8 @@ class Hooks(Follower):
         if not private.profiler_is_on():
             self.saw_python_thread = True
             return
-        if self.is_of_loop and not (self._open or private.in_node()):
-            self._marks.claim(partial(self._owners.meet, module, sys._getframe(), self._device))
+        if self.owners.is_of_loop and not (self._open or private.in_node()):
+            self._marks.claim(partial(self.owners.meet, module, sys._getframe(), self._device))
         around = self._open[-1][1] if self._open else None
         sealed, inherited = _is_sealed(module), around is not None and around.sealed
         source = around.source if around and inherited else self._sources.of(sys._getframe(1))
@@ -139,7 +138,7 @@ class Hooks(Follower):
             self._close()
 
     def _path(self, module: nn.Module) -> str | None:
-        owners = self._owners
+        owners = self.owners
         if not (owners.has_model or self._open or owners.knows(module)):
             owners.add(module, type(module).__name__)
         return owners.path(module)

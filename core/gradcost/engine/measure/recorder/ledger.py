@@ -66,10 +66,10 @@ class Ledger:
     def by_address(self) -> dict[int, Block]:
         return self.live | self.adopted
 
-    def unheld(self, held: Set[int]) -> dict[int, Block]:
-        """The blocks that no tensor at one of these addresses accounts for."""
-        blocks = ((address, self.live[address]) for address in self.live.keys() - held)
-        return {at: block for at, block in blocks if not (block.life and block.life.lent_bytes)}
+    def unheld_bytes(self, held: Set[int]) -> int:
+        """Of the blocks that no tensor at one of these addresses accounts for."""
+        blocks = (self.live[address] for address in self.live.keys() - held)
+        return sum(b.bytes for b in blocks if not (b.life and b.life.lent_bytes))
 
     def total_bytes(self) -> int:
         return sum(block.bytes for block in self.blocks())
