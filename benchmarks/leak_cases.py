@@ -150,6 +150,20 @@ LEAKY = {
         after="kept.append(before)\nbefore = logits.detach() + 1  # guilty",
         field="leak", bytes=LOGITS, holder="kept (a list)",
     ),
+    "concatenated results of growing sequences": Case(
+        "results = torch.empty(0, 100)",
+        after="results = torch.cat([results, logits.detach()])  # guilty",
+        size="16 + 8 * step", field="leak", holder="results (a variable)",
+    ),
+    "a cycle in every third step": Case(
+        after="if step % 3 == 0:\n    state = [torch.ones(50_000)]  # guilty\n    state += [state]",
+        field="garbage",
+    ),
+    "only in steps that would be timed": Case(
+        "kept = []",
+        after="if step % 10 == 2:\n    kept.append(logits.detach() + 1)  # guilty",
+        field="leak", bytes=LOGITS / 10, holder="kept (a list)",
+    ),
     "a start after ten steps": Case(
         "kept = []",
         after="if step > 10:\n    kept.append(logits.detach() + 1)  # guilty",
@@ -167,6 +181,16 @@ HEALTHY = {
         "cache = {}", after="cache.setdefault(random.randrange(6), torch.ones(50_000))"
     ),
     "growing sequence lengths": Case(size="16 + 8 * step"),
+    "growing lengths at random depth": Case(forward=_RANDOM_DEPTH, size="16 + 8 * step", layers=8),
+    "growing lengths, a block for each token": Case(
+        after="rows = [row.clone() for row in x]", size="16 + 8 * step"
+    ),
+    "growing lengths, as arrays and lists": Case(
+        after="array, rows = x.numpy().copy(), x.tolist()", size="16 + 16 * step"
+    ),
+    "a bounded Queue": Case(
+        "import queue\nrecent = queue.Queue(50)", after="recent.full() or recent.put(x)"
+    ),
     "random sequence lengths": Case(size=_RANDOM_SIZE),
     "a table that grows with the longest sequence": Case(
         "table = torch.ones(0, 100)",

@@ -60,6 +60,11 @@ def test_too_short():
 def test_own_failure():
     assert "mine" == "own"
 
+@pytest.mark.gradcost(max_peak="1MB")
+def test_on_a_thread():
+    (thread := __import__("threading").Thread(target=train, args=[1])).start()
+    thread.join()
+
 @pytest.mark.gradcost(max_peak="much")
 def test_bad_size():
     pass
@@ -87,6 +92,7 @@ def test_the_marker_fails_the_guilty_tests_and_prints_their_lines(tmp_path):
         "fixture": ["over max_peak"],
         "too_short": ["needs 3 steps"],
         "own_failure": ["'mine' == 'own'"],
+        "on_a_thread": ["another Python thread"],
         "bad_size": ["max_peak", "much"],
         "bad_keyword": ["one or both"],
     }

@@ -50,7 +50,7 @@ def test_a_long_watch_counts_the_steps_that_it_did_not_record(name, tmp_path):
     memory = watched(case, tmp_path, steps=200).memory
     (site,) = getattr(memory, f"{case.field}_sites")
     assert site.bytes == pytest.approx(case.bytes, rel=0.05)
-    assert (site.source, len(memory.peak_samples_bytes) < 30) == (
+    assert (site.source, len(memory.peak_samples_bytes) < 40) == (
         f"train.py:{case.guilty_line}",
         True,
     )

@@ -5,6 +5,7 @@ import json
 import threading
 import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -212,6 +213,40 @@ def test_an_evaluation_between_steps_is_the_peak_when_it_is_larger(after_step):
     largest = profile.memory.at_peak_sites[0]
     assert (short(largest.source), largest.bytes) == (line_of(evaluate, "5000"), 4 * 5000 * 300)
     assert any("peaks of the steps differ" in note for note in profile.notes)
+
+
+@pytest.mark.parametrize("period", [5, 100])
+def test_a_peak_in_a_timed_step_is_known_and_recorded_when_it_comes_again(period, others_bytes):
+    def spike(step):
+        torch.ones(1_000_000 * (step % period == 2))
+
+    highest = step_peak_bytes(lambda: train(12, each=spike)) + others_bytes
+    profile = watched(lambda: train(12, each=spike), 12)
+    assert (profile.memory.highest_bytes, len(profile.memory.peak_samples_bytes)) == (highest, 11)
+    is_told = any("Step 4 reached" in note for note in profile.notes)
+    assert (profile.memory.peak_bytes == highest, is_told) == (period == 5, period == 100)
+
+
+def test_an_inner_loops_optimizer_ends_no_step():
+    def attack(_):
+        delta = torch.zeros(20, requires_grad=True)
+        inner = torch.optim.SGD([delta], lr=0.1)
+        for _ in range(25):
+            delta.sum().backward()
+            inner.step()
+
+    assert watched(lambda: train(4, each=attack)).spec.steps == 4
+
+
+def test_a_batch_that_a_thread_made_gets_a_note():
+    def loop():
+        model = mlp()
+        with ThreadPoolExecutor(1) as pool:
+            for _ in range(3):
+                model(pool.submit(torch.randn, 64, 20).result()).sum().backward()
+                gradcost.step()
+
+    assert any("given 5.1 kB that NumPy or another thread" in n for n in watched(loop).notes)
 
 
 def test_a_teachers_forward_pass_is_not_taken_for_an_evaluation():

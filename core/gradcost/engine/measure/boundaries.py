@@ -18,6 +18,9 @@ class Boundaries:
         self._is_told = False
         self._last: int | None = None
         self._updates: Counter[int] = Counter()
+        # Whether an optimizer has updated in some steps but not in all.
+        self.is_uneven = False
+        self._others: set[int] | None = None
 
     def after_update(self, optimizer: int) -> bool | None:
         if self._is_told:
@@ -30,7 +33,9 @@ class Boundaries:
         self._updates[optimizer] += 1
         if optimizer != self._last and self._updates[optimizer] <= _MOST_UPDATES:
             return None
-        self._last = optimizer
+        others = self._updates.keys() - {optimizer}
+        self.is_uneven |= self._others is not None and len(others) != len(self._others)
+        self._last, self._others = optimizer, others
         self._updates.clear()
         return False
 

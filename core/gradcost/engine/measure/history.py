@@ -1,10 +1,10 @@
 """What is kept of the steps so far: one whole recording, and a few numbers of each."""
 
-import statistics
 from array import array
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
+from math import ceil
 
 from gradcost.engine.measure.leaks.host import HostGrowth
 from gradcost.engine.measure.leaks.tensors import Pile, TensorGrowth
@@ -16,6 +16,9 @@ from gradcost.engine.measure.recorder.threads import has_foreign_threads
 from gradcost.engine.measure.recorder.wall import compile_seconds
 from gradcost.spec.root import MAX_STEPS
 
+# Below this ratio to a peak, another is no news.
+NOTABLE = 1.01
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrackedStep:
@@ -26,6 +29,8 @@ class TrackedStep:
     resident_bytes: int
     # The part of them that no tensor is known to hold.
     unheld_bytes: int
+    # The part of `other` that is NumPy's or a mapped file's.
+    foreign_bytes: int
     # False after a gap, where resident blocks may lack their lines, and while Python is traced.
     is_clean: bool
     is_partial: bool
@@ -77,8 +82,7 @@ class History:
         # The numbers of steps that were recorded in part, and in which a request failed.
         self.partial: set[int] = set()
         self.failures: set[int] = set()
-        self._garbage: dict[int, Counter[Origin]] = {}
-        self._garbage_bytes: list[int] = []
+        self._garbage: list[Counter[Origin]] = []
         self._was_recorded = False
 
     def add(self, kind: str, step: TrackedStep) -> None:
@@ -95,9 +99,7 @@ class History:
             self.warm_up_compile_seconds += compile_seconds(step.analysis.calls)
             return
         self.partial |= {number} if step.is_partial else set()
-        if step.peak_bytes >= self.peaks_bytes.get(number, 0):
-            self.peaks_bytes[number] = step.peak_bytes
-            self.step_peaks_bytes[number] = step.analysis.peak.step_peak_bytes
+        self.add_peak(number, step.resident_bytes, step.analysis.peak.step_peak_bytes)
         if kind == "bare":
             self.bare_number = number
             return
@@ -114,16 +116,38 @@ class History:
         if len(self.samples_seconds) < MAX_STEPS:
             self.samples_seconds.append(seconds)
 
+    def add_peak(self, number: int, resident_bytes: int, step_peak_bytes: int) -> None:
+        if resident_bytes + step_peak_bytes >= self.peaks_bytes.get(number, 0):
+            self.peaks_bytes[number] = resident_bytes + step_peak_bytes
+            self.step_peaks_bytes[number] = step_peak_bytes
+
     def add_garbage(self, freed: Counter[Origin]) -> None:
         if self._was_recorded:
-            self._garbage[freed.total()] = freed
-            self._garbage_bytes.append(freed.total())
+            self._garbage.append(freed)
 
     @property
     def garbage(self) -> Counter[Origin]:
-        """Of the typical recorded step."""
-        sizes = self._garbage_bytes
-        return self._garbage[statistics.median_low(sizes)] if sizes else Counter()
+        """The mean of the recorded steps, without what happened only once among several."""
+        means: Counter[Origin] = Counter()
+        for origin in {origin for freed in self._garbage for origin in freed}:
+            sizes = [freed[origin] for freed in self._garbage]
+            # A variable may keep each cycle until the next step, so that the first has none.
+            sizes = sizes[1:] if not sizes[0] and all(sizes[1:]) else sizes
+            if sum(map(bool, sizes)) >= min(2, len(sizes)):
+                means[origin] = ceil(sum(sizes) / len(sizes))
+        return means
+
+    @property
+    def has_missed_a_peak(self) -> bool:
+        """Whether a step that was only metered went clearly higher than any recorded one."""
+        recorded_bytes = self.largest.peak_bytes if self.largest else 0
+        return max(self.peaks_bytes.values(), default=0) > NOTABLE * recorded_bytes
+
+    @property
+    def lacks_a_line(self) -> bool:
+        """Whether something has grown in steps that were not recorded."""
+        nameless = (pile for pile in self.piles() if pile.site.function is None)
+        return any(pile.is_leak or pile.is_undecided(self.steps) for pile in nameless)
 
     def piles(self) -> list[Pile]:
         return self.tensors.piles(trusts_native=not has_foreign_threads())

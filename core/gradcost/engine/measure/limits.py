@@ -12,7 +12,7 @@ from gradcost.engine.measure.figures import figures_of
 from gradcost.engine.measure.leaks.reach import Reach
 from gradcost.engine.measure.profile import profile_of
 from gradcost.engine.measure.recorder.live_tensors import live_storages
-from gradcost.engine.measure.watched import LEAST_STEPS_FOR_LEAKS
+from gradcost.engine.measure.watched import LEAST_STEPS_FOR_LEAKS, OTHER_THREAD
 from gradcost.engine.measure.watcher import Watcher
 from gradcost.errors import RecordingError
 from gradcost.report.text import leaks_text, peak_lines_text
@@ -49,6 +49,8 @@ class HeldToLimits:
                 f"no_leak needs {LEAST_STEPS_FOR_LEAKS} steps or more, and it took "
                 f"{history.steps}. {NO_STEP}"
             )
+        if watcher.saw_other_thread:
+            raise RecordingError(OTHER_THREAD)
         steps = filter(None, (history.largest, history.first, watcher.rest))
         step = max(steps, key=lambda step: step.peak_bytes)
         spec = parse_spec({"model": {"kind": "script", "command": ["pytest"]}})

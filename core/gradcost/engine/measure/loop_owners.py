@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
-from weakref import ref
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import nn
@@ -43,6 +43,8 @@ class LoopOwners(Owners):
         # By id: the modules that the loop called, and those whose parameters it trained.
         self._used: dict[int, ref[nn.Module]] = {}
         self._sole_name: str | None = None
+        self._inner: WeakKeyDictionary[torch.optim.Optimizer, bool] = WeakKeyDictionary()
+        self._has_trainer: bool | None = None
 
     def variables(self) -> list[Named]:
         return [*self._given.items(), *self._variables()]
@@ -50,7 +52,9 @@ class LoopOwners(Owners):
     def add_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         if optimizer not in self.optimizers:
             self.optimizers.add(optimizer)
-            if not self._trained().keys() <= {id(p) for p, _ in self._owned(private.parameters_of)}:
+            owned = {id(parameter) for parameter, _ in self._owned(private.parameters_of)}
+            # An inner loop may make a new optimizer in every step.
+            if not (self._has_trainer or _parameters_of(optimizer).keys() <= owned):
                 self.find_models()
             self._choose_sole()
 
@@ -63,13 +67,32 @@ class LoopOwners(Owners):
                     self.find_models()
                 self._choose_sole()
             given = tensors_in(private.arguments_of_module(frame))
+            if not self.input_bytes and id(module) in self._used and torch.is_grad_enabled():
+                self.input_bytes = sum(t.numel() * t.element_size() for t in given)
             return {
-                storage.address: ("inputs", None, 0)
+                storage.address: ("inputs", None, storage.bytes)
                 for tensor in given
                 if not tensor.requires_grad
                 for storage in storages_of(tensor)
                 if storage.device == device
             }
+
+    def is_inner(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Whether it optimizes an input or the like, while another trains the model."""
+        if optimizer not in self._inner:
+            owned = {id(parameter) for parameter, _ in self._owned(private.parameters_of)}
+            is_loose = owned.isdisjoint(_parameters_of(optimizer))
+            if is_loose and self._has_trainer is None:
+                others = instances_of(torch.optim.Optimizer)
+                self._has_trainer = any(owned & _parameters_of(o).keys() for o in others)
+            self._inner[optimizer] = is_loose and bool(self._has_trainer)
+        return self._inner[optimizer]
+
+    def idle_optimizers(self) -> list[str]:
+        """The classes of those with parameters that no update has touched."""
+        trained = self._trained().keys()
+        every = instances_of(torch.optim.Optimizer)
+        return [type(o).__name__ for o in every if _parameters_of(o).keys() - trained]
 
     def keeps(self, function: str | None, size: int) -> bool:
         """What native code keeps for good are DistributedDataParallel's buckets."""
@@ -162,13 +185,18 @@ class LoopOwners(Owners):
         )
 
     def _trained(self) -> dict[int, torch.Tensor]:
-        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
-        return {id(parameter): parameter for group in groups for parameter in group["params"]}
+        return {key: p for own in self.optimizers for key, p in _parameters_of(own).items()}
 
     def _parameters(self) -> Iterator[tuple[torch.Tensor, str | None]]:
         """An optimizer may train a tensor that is in no module."""
         yield from super()._parameters()
         yield from ((parameter, None) for parameter in self._trained().values())
+
+
+def _parameters_of(optimizer: torch.optim.Optimizer) -> dict[int, torch.Tensor]:
+    """By id. A wrapper that never set itself up as an optimizer has none."""
+    groups = vars(optimizer).get("param_groups", ())
+    return {id(parameter): parameter for group in groups for parameter in group["params"]}
 
 
 def _wraps(module: nn.Module, name: str) -> bool:

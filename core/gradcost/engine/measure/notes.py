@@ -2,14 +2,12 @@
 
 from collections.abc import Iterator
 
-from gradcost.engine.measure.history import History, TrackedStep
+from gradcost.engine.measure.history import NOTABLE, History, TrackedStep
 from gradcost.engine.measure.leaks.tensors import Pile
 from gradcost.engine.measure.recorder.threads import is_distributed
 from gradcost.profile import Memory, Site
 from gradcost.units import format_bytes
 
-# Below this ratio to a peak, another is no news.
-NOTABLE = 1.01
 # Less, kept once, is not worth a reader's time.
 _LEAST_PILE_BYTES = 64 * 1024
 
@@ -26,16 +24,12 @@ def notes_of(
             "reach. Native code keeps them, or a Python thread freed them unseen."
         )
     counted = step.counters.allocated_peak_bytes if step.counters else step.peak_bytes
-    if counted != step.peak_bytes and not step.analysis.failed:
+    # A script may reset the counter itself.
+    if counted > step.peak_bytes and not step.analysis.failed:
         yield (
             f"The allocator's events add up to a peak of {step.peak_bytes:,} bytes, but its own "
             f"counter says {counted:,}. Some allocations were not reported."
         )
-
-
-def is_undecided(pile: Pile, steps: int) -> bool:
-    """Whether it grew too late to tell if it will again."""
-    return not pile.is_leak and pile.last_rise > 3 and steps - pile.last_rise < pile.last_rise
 
 
 def _differences(history: History) -> Iterator[str]:
@@ -53,14 +47,14 @@ def _differences(history: History) -> Iterator[str]:
         if high > NOTABLE * low:
             yield (
                 f"The peaks of the steps differ, from {low:,} to {high:,} bytes. The figures are "
-                "those of the largest that was recorded, and a later one may be larger still."
+                "those of the largest that was recorded, and others may be larger still."
             )
 
 
 def _growth(history: History, memory: Memory, piles: list[Pile]) -> Iterator[str]:
     if memory.garbage_sites:
         yield (
-            f"Each step leaves {format_bytes(memory.garbage_bytes_per_step or 0)} of tensors in "
+            f"A step leaves {format_bytes(memory.garbage_bytes_per_step or 0)} of tensors in "
             f"reference cycles{_where(memory.garbage_sites[0])}. They pile up until Python's "
             "collector runs, so the peak of a long run can be many times this one. Break the cycle."
         )
@@ -69,7 +63,7 @@ def _growth(history: History, memory: Memory, piles: list[Pile]) -> Iterator[str
             f"Host memory leaks by about {format_bytes(memory.host_leak_bytes_per_step or 0)} a "
             f"step, outside the peak. The most is in {site.holder}{_where(site)}."
         )
-    undecided = (pile for pile in piles if is_undecided(pile, history.steps))
+    undecided = (pile for pile in piles if pile.is_undecided(history.steps))
     if (pile := next(undecided, None)) and pile.site.bytes >= _LEAST_PILE_BYTES:
         held = f" in {pile.site.holder}" if pile.site.holder else ""
         yield (

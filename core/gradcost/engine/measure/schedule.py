@@ -7,12 +7,14 @@ are all recorded but for those between, and later ones are recorded more and mor
 import torch
 
 from gradcost.engine.measure.history import History
+from gradcost.engine.measure.recorder.threads import is_distributed
 from gradcost.spec.root import SCRIPT_STEPS
 
 _SPACING = 1.5
 _LATER = frozenset(round(SCRIPT_STEPS * _SPACING**power) for power in range(1, 60))
 # A loop whose memory is on the move is timed only from here on, so that a failure has its lines.
 _LATEST_FIRST_TIMED = 13
+_MOST_DENSE = 200
 _LEAST_CALLS = 500
 _MOST_LATE_EVALUATIONS = 3
 
@@ -24,11 +26,22 @@ def is_recorded(history: History, last: int | None) -> bool:
         return number == last or number in _LATER
     if number % 5 not in (3, 4) or len(history.peaks_bytes) < 2:
         return True
+    # What happened in a timed step may come again in just such steps.
+    if history.has_missed_a_peak or history.lacks_a_line:
+        return True
     *_, before, latest = history.peaks_bytes.values()
     return before != latest and number < min(_LATEST_FIRST_TIMED, (last or SCRIPT_STEPS) - 2)
 
 
-def has_census(number: int, last: int | None) -> bool:
+def is_metered(history: History) -> bool:
+    """Of a timed step that comes next. One that was too long to record is too long for this too."""
+    # What gloo's threads free can only be booked in a recording.
+    return history.steps < SCRIPT_STEPS and not history.partial and not is_distributed()
+
+
+def has_census(number: int, last: int | None, is_dense: bool = False) -> bool:
+    if is_dense and number % 5 == 0 and number <= _MOST_DENSE:
+        return True
     return number <= SCRIPT_STEPS or number == last or number in _LATER
 
 

@@ -28,6 +28,7 @@ from gradcost.engine.measure.figures import Figures, figures_of
 from gradcost.engine.measure.history import History, TrackedStep
 from gradcost.engine.measure.leaks.census import Census
 from gradcost.engine.measure.leaks.host import objects_traced
+from gradcost.engine.measure.leaks.loads import Load
 from gradcost.engine.measure.leaks.roots import module_variables
 from gradcost.engine.measure.profile import profile_of
 from gradcost.engine.measure.recorder import private
@@ -35,6 +36,7 @@ from gradcost.engine.measure.recorder.analysis import Explained
 from gradcost.engine.measure.recorder.devices import Device
 from gradcost.engine.measure.recorder.ledger import Block, Ledger, bytes_by_origin
 from gradcost.engine.measure.recorder.lines import BeforeCall
+from gradcost.engine.measure.recorder.meter import Meter
 from gradcost.engine.measure.recorder.owners import Owners
 from gradcost.engine.measure.recorder.recording import Recording
 from gradcost.engine.measure.recorder.registrations import Registrations
@@ -63,7 +65,8 @@ class Tracker:
         self._kind: StepKind | None = None
         self._recording: Recording | None = None
         self._resident_bytes = self._growth_bytes = self._unheld_bytes = self._first_node = 0
-        self._work_bytes: int | None = None
+        self._load: Load | None = None
+        self._meter: Meter | None = None
         self._is_settled = self._has_gap = self._is_clean = self._was_interrupted = False
         self._start = 0.0
 
@@ -99,15 +102,20 @@ class Tracker:
     def is_recording(self) -> bool:
         return self._recording is not None
 
-    def begin_step(self, kind: StepKind = "recorded") -> None:
+    def begin_step(self, kind: StepKind = "recorded", is_metered: bool = False) -> None:
+        """A timed step that is metered gives its peak too. The step before it has to be settled."""
         if self._kind is not None:
             raise RecordingError("A step begins after the last has ended.")
         if not (kind == "timed" and self._has_gap):
             self.settle()
         self._kind, self._is_settled, self._was_interrupted = kind, False, False
+        self.owners.input_bytes = 0
         self._first_node = private.next_node_number()
         if kind == "timed":
-            self._has_gap, self._work_bytes = True, None
+            self._has_gap, self._load = True, None
+            if is_metered:
+                self._meter = Meter(self.device)
+                self._current.enter_context(self._meter.running())
             self.device.synchronize()
             self._start = time.perf_counter()
         else:
@@ -121,11 +129,18 @@ class Tracker:
         if kind == "timed":
             self.device.synchronize()
             self.history.add_time(time.perf_counter() - self._start)
+            if (step_peak_bytes := self.stop_meter()) is not None:
+                self.history.add_peak(self.history.steps + 1, self._resident_bytes, step_peak_bytes)
         elif self.is_recording:
             self._end_recording("warm-up" if prolongs_first else kind, self._was_interrupted)
             self._record(Owners(), hooked=False)
         self._kind = None
         self.history.steps += not prolongs_first
+
+    def stop_meter(self) -> int | None:
+        meter, self._meter = self._meter, None
+        self._current.close()
+        return meter.step_peak_bytes if meter else None
 
     def interrupt(self) -> None:
         """Stop recording in the middle of a step."""
@@ -133,10 +148,11 @@ class Tracker:
         self._end_recording(self._kind, is_partial=True)
         self._count_resident(is_observed=False)
         self._until_census.close()
-        self._has_gap, self._was_interrupted, self._work_bytes = True, True, None
+        self._has_gap, self._was_interrupted, self._load = True, True, None
 
     def resume(self) -> None:
         """Record the rest of a step that was interrupted, or that began as a timed one."""
+        self.stop_meter()
         self._kind = "recorded" if self._kind == "timed" else self._kind
         self._count_resident(is_observed=False)
         self._begin_recording()
@@ -210,7 +226,7 @@ class Tracker:
         self.history.add(kind, step)
         new_bytes = sum(block.bytes for block in self._ledger.live.values() if block.life is None)
         used_bytes = sum(call.self_used_bytes for call in step.analysis.calls)
-        self._work_bytes = None if is_partial else used_bytes - new_bytes
+        self._load = None if is_partial else Load(used_bytes - new_bytes, self.owners.input_bytes)
 
     def _closed(self, moment: Explained, is_partial: bool) -> TrackedStep:
         recording, self._recording = self._recording, None
@@ -225,6 +241,9 @@ class Tracker:
             counters=self.device.counters(),
             resident_bytes=self._resident_bytes,
             unheld_bytes=self._unheld_bytes,
+            foreign_bytes=sum(
+                b.bytes for at, b in self._ledger.adopted.items() if at and b.category == "other"
+            ),
             is_clean=self._is_clean,
             is_partial=is_partial,
         )
@@ -259,8 +278,8 @@ class Tracker:
             self.registrations.name_sources(ledger)
             history.tensors.name(ledger, census.holders)
             if is_observed:
-                history.tensors.observe(history.steps, ledger, census.holders, self._work_bytes)
-                history.host.observe(history.steps, census, ledger)
+                history.tensors.observe(history.steps, ledger, census.holders, self._load)
+                history.host.observe(history.steps, census, ledger, self._load)
         if counters := self.device.counters():
             # Blocks that only native code holds, from before the ledger or from a gap.
             ignored = (census.storages[at].bytes for at in census.storages.keys() - storages)

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from gradcost.engine.measure.figures import Figures, figures_of
-from gradcost.engine.measure.history import History, TrackedStep
-from gradcost.engine.measure.notes import NOTABLE
+from gradcost.engine.measure.history import NOTABLE, History, TrackedStep
 from gradcost.engine.measure.recorder.sources import is_users
 from gradcost.engine.measure.watcher import Watcher
 from gradcost.engine.out_of_memory import requested_bytes
@@ -20,7 +19,7 @@ OTHER_THREAD = (
     "The loop ran on another Python thread, which torch's profiler does not follow. "
     "Put gradcost.watch around the loop, inside that thread."
 )
-_NOTABLE_WAIT = 0.25
+_NOTABLE_SHARE = 0.25
 LEAST_STEPS_FOR_LEAKS = 3
 
 
@@ -72,6 +71,27 @@ def _coverage(watcher: Watcher, step: TrackedStep) -> Iterator[str]:
             f"Only a part of step {min(history.partial)} was recorded. It had too many calls, as a "
             "long evaluation has, or it used the profiler itself. The rest may have a higher peak."
         )
+    if history.largest and history.has_missed_a_peak:
+        number = max(history.peaks_bytes, key=history.peaks_bytes.__getitem__)
+        yield (
+            f"Step {number} reached {format_bytes(history.peaks_bytes[number])}, but it was timed "
+            f"and not recorded, so its lines are not known. --steps {number} records it."
+        )
+    known = len(history.peaks_bytes) + watcher.tracker.device.warm_up_steps
+    if known < history.steps and len(set(history.step_peaks_bytes.values())) > 1:
+        yield f"The peaks of {history.steps - known} of the {history.steps} steps are not known."
+    if watcher.boundaries.is_uneven:
+        yield "One optimizer's update ends each step, and another updates only in some of them."
+    if step.analysis.unreported_input_bytes > (NOTABLE - 1) * step.peak_bytes:
+        yield (
+            f"The model is given {format_bytes(step.analysis.unreported_input_bytes)} that NumPy "
+            "or another thread allocated during the step. The peak may lack those bytes."
+        )
+    if step.foreign_bytes > _NOTABLE_SHARE * step.peak_bytes:
+        yield (
+            f"{format_bytes(step.foreign_bytes)} of `other` are NumPy arrays or mapped files that "
+            "tensors refer to. A mapped file takes memory only where it is read."
+        )
     if history.failures:
         yield f"A request for memory failed in step {min(history.failures)}, and the loop went on."
 
@@ -85,7 +105,7 @@ def _outside_steps(history: History, step: TrackedStep, rest: TrackedStep | None
         if peak_bytes > NOTABLE * step.peak_bytes:
             yield f"{what} reached {format_bytes(peak_bytes)}, which is more than any step's peak."
     share = history.data_seconds / (sum(history.recorded_seconds) or 1)
-    if share >= _NOTABLE_WAIT:
+    if share >= _NOTABLE_SHARE:
         yield f"Over all recorded steps, {share:.0%} of the time went to waiting for data."
     if seconds := history.warm_up_compile_seconds:
         yield f"Compiling took {format_seconds(seconds)} in the warm-up."

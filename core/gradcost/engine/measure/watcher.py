@@ -66,7 +66,7 @@ class Watcher(Follower):
         self.rest: TrackedStep | None = None
         self.ran_out = self.failed_unrecorded = self.has_missed_calls = False
         self._is_device_settled = device is not None
-        self._boundaries = Boundaries()
+        self.boundaries = Boundaries()
         self._evaluations = schedule.Evaluations()
         self._thread = threading.get_ident()
         self._whole, self._following, self._first_step = ExitStack(), ExitStack(), ExitStack()
@@ -127,7 +127,7 @@ class Watcher(Follower):
 
     def step(self) -> None:
         if self._is_own():
-            self._reach_end(self._boundaries.after_call())
+            self._reach_end(self.boundaries.after_call())
 
     def on_step(self) -> None:
         """After each step, and before the next is watched."""
@@ -142,7 +142,7 @@ class Watcher(Follower):
         self.enter(None)
 
     def enter(self, module: nn.Module | None) -> None:
-        if self._is_busy or threading.get_ident() != self._thread:
+        if self._is_busy or not self._is_own():
             return
         is_training = torch.is_grad_enabled()
         self._calls += 1
@@ -171,9 +171,11 @@ class Watcher(Follower):
     def _look_for_evaluation(self) -> None:
         if self._evaluations.is_training:
             self._follow(False)
-        elif self._evaluations.has_begun(self.tracker.history) and not running.is_taken():
-            self._is_timed = False
-            self.tracker.resume()
+        elif self._evaluations.has_begun(self.tracker.history):
+            self.tracker.stop_meter()
+            if not running.is_taken():
+                self._is_timed = False
+                self.tracker.resume()
 
     def _before_call(self, is_backward: bool) -> None:
         if self._is_busy:
@@ -204,9 +206,13 @@ class Watcher(Follower):
         self.tracker.interrupt()
 
     def _give_way(self) -> None:
-        if self.tracker.is_recording and not self._is_busy and self._is_own():
-            with self._working():
+        if self._is_busy or not self._is_own():
+            return
+        with self._working():
+            if self.tracker.is_recording:
                 self._interrupt(may_resume=True)
+            else:
+                self.tracker.stop_meter()
 
     def _on_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         # An optimizer may wrap another.
@@ -215,7 +221,9 @@ class Watcher(Follower):
                 self.owners.add_optimizer(optimizer)
                 if not (self._is_device_settled or private.in_node()):
                     self._move_to(_first_parameter(optimizer))
-            self._reach_end(self._boundaries.after_update(id(_first_parameter(optimizer))))
+                is_inner = self.owners.is_inner(optimizer)
+            if not (self.is_done or is_inner):
+                self._reach_end(self.boundaries.after_update(id(_first_parameter(optimizer))))
 
     def _is_own(self) -> bool:
         """On a GPU, a step inside backward runs on one of autograd's threads."""
@@ -224,7 +232,11 @@ class Watcher(Follower):
         return is_own and not self.is_done
 
     def _reach_end(self, prolongs_first: bool | None) -> None:
-        if prolongs_first is None:
+        # While a CUDA graph is captured nothing runs, and waiting for the GPU is an error.
+        is_captured = (
+            self.tracker.device.torch.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        )
+        if prolongs_first is None or is_captured:
             return
         if private.in_node() or private.in_compiled() or running.is_in_module():
             self._pending = prolongs_first and self._pending is not False
@@ -253,7 +265,9 @@ class Watcher(Follower):
         # The warm-up alone would say nothing of the loop.
         last = self.steps and max(self.steps, tracker.device.warm_up_steps + 1)
         self.is_done = history.steps == last
-        if schedule.has_census(history.steps, last) or not (self._is_timed or self.is_exhaustive):
+        if schedule.has_census(history.steps, last, self.is_exhaustive) or not (
+            self._is_timed or self.is_exhaustive
+        ):
             tracker.settle()
         elif self.is_exhaustive:
             tracker.settle(is_thorough=False)
@@ -273,7 +287,7 @@ class Watcher(Follower):
         self._is_timed = kind == "timed"
         self._evaluations.begin_step()
         self._follow(not self._is_timed or self._evaluations.is_looked_for(history))
-        self.tracker.begin_step(kind)
+        self.tracker.begin_step(kind, schedule.is_metered(history) and not running.is_taken())
 
     def _begin_first_step(self) -> None:
         self._is_timed = False
@@ -290,7 +304,7 @@ class Watcher(Follower):
             old.abandon()
             self._first_step.close()
             self.tracker.registrations, self.tracker.ignored = old.registrations, old.ignored
-            self._boundaries = Boundaries()
+            self.boundaries = Boundaries()
             self._begin_first_step()
             self.on_device()
 

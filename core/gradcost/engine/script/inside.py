@@ -27,6 +27,10 @@ from gradcost.report.trace import gzipped_trace
 from gradcost.schema.job import Failure
 
 _REPORT_SECONDS = 0.5
+_IDLE = (
+    "An optimizer ({}) made no update in the watched steps. They may belong to an earlier stage "
+    "of the script, so watch more with --steps."
+)
 _WAY_OUT = "Use a smaller batch or model, a lower precision, or gradient checkpointing."
 
 
@@ -106,6 +110,8 @@ class _ScriptWatcher(watcher.Watcher):
         request, device = self._request, self.tracker.device
         try:
             figures = watched_figures(self, error)
+            idle = self.owners.idle_optimizers() if is_held else []
+            figures.notes.extend(_IDLE.format(name) for name in idle[:1])
             profile = profile_of(figures, request.spec, device, request.checkout)
         except GradcostError as own:
             self._send(failure=Failure.of(own), is_held=is_held)

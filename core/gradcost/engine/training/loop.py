@@ -12,7 +12,6 @@ from torch import Tensor
 from gradcost.engine.measure import schedule
 from gradcost.engine.measure.figures import Figures
 from gradcost.engine.measure.history import History
-from gradcost.engine.measure.notes import is_undecided
 from gradcost.engine.measure.recorder.devices import Device
 from gradcost.engine.measure.tracker import StepKind, Tracker
 from gradcost.engine.ops import estimating
@@ -69,19 +68,13 @@ def measure(
                 step.ranks.line_up()
                 run("timed")
             for index in range(0 if step.ranks.has_others else _MOST_FURTHER_STEPS):
-                if not (_lacks_a_line(history) or _needs_more_peaks(history, index)):
+                lacks_a_line = history.lacks_a_line or history.host.lacks_a_line
+                if not (lacks_a_line or _needs_more_peaks(history, index)):
                     break
                 progress("recording further steps, since they differ or grow")
                 run("recorded")
     figures = tracker.figures()
     return replace(figures, notes=step.notes() + figures.notes), step
-
-
-def _lacks_a_line(history: History) -> bool:
-    return history.host.lacks_a_line or any(
-        pile.site.function is None and (pile.is_leak or is_undecided(pile, history.steps))
-        for pile in history.piles()
-    )
 
 
 def _needs_more_peaks(history: History, further_steps: int) -> bool:

@@ -59,8 +59,9 @@ class Census:
 
     def _follow_graphs(self, tensors: list[torch.Tensor], first_node: int) -> None:
         seen: set[Any] = set()
-        # The earliest tensor on a chain is the one that links a step to the last.
-        for _, tensor, last in sorted(_ends(tensors), key=lambda end: end[0]):
+        # The earliest named tensor on a chain is the one that links a step to the last.
+        ends = sorted(_ends(tensors), key=lambda e: (id(e[1]) not in self.reach.tensors, e[0]))
+        for _, tensor, last in ends:
             holder = self.reach.tensors.get(id(tensor), (None, None))[1]
             words = _UNKNOWN_GRAPH
             if holder is not None:

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 from gradcost.engine.measure.leaks import trend
 from gradcost.engine.measure.leaks.census import Census
+from gradcost.engine.measure.leaks.loads import Load, swells
 from gradcost.engine.measure.leaks.tensors import Line
 from gradcost.engine.measure.recorder.ledger import Ledger
 from gradcost.engine.measure.recorder.sources import Sources, is_users
@@ -29,15 +30,24 @@ class HostGrowth:
         # By holder: its level at first, and after each step that changed it.
         self._objects: dict[str, dict[int, int]] = defaultdict(dict)
         self._nodes: dict[str, dict[int, int]] = defaultdict(dict)
+        self._loads: dict[int, Load | None] = {}
+        # A collection that is appended to stays the same object, with the same first item.
+        self._identities: dict[str, tuple[int, int]] = {}
+        self._replaced: set[str] = set()
         self._lines: dict[str, Line] = {}
 
-    def observe(self, step: int, census: Census, ledger: Ledger) -> None:
+    def observe(self, step: int, census: Census, ledger: Ledger, load: Load | None) -> None:
         self._steps += [step] * (step not in self._steps[-1:])
         sizes = {key: n for key, n in census.reach.host_bytes.items() if n >= LEAST_LEAK_BYTES}
         for table, now in ((self._objects, sizes), (self._nodes, census.old_nodes)):
             for holder in table.keys() | now.keys():
                 if now.get(holder, 0) != next(reversed(table[holder].values()), 0):
                     table[holder][step] = now.get(holder, 0)
+        self._loads[step] = load
+        for holder in sizes:
+            identity = census.reach.identities.get(holder)
+            if identity is None or self._identities.setdefault(holder, identity) != identity:
+                self._replaced.add(holder)
         blocks = ledger.by_address()
         for holder, address in census.graph_tensors.items():
             if (block := blocks.get(address)) and block.function:
@@ -70,6 +80,12 @@ class HostGrowth:
     def _growing_objects(self) -> Iterator[tuple[str, int]]:
         for holder, changes in self._objects.items():
             levels = self._growing(changes)
+            if (
+                levels
+                and holder in self._replaced
+                and not swells(levels, self._loads, False, False)
+            ):
+                continue
             if levels and (size := trend.per_step(levels)) >= LEAST_LEAK_BYTES:
                 yield holder, size
 

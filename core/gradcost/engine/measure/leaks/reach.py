@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import _lru_cache_wrapper, partial
 from itertools import islice
+from queue import Queue
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -51,7 +52,7 @@ class Holder(NamedTuple):
     def item(self, kind: str, is_bounded: bool = False) -> "Holder":
         if self.collection:
             return Holder(f"{self.path}[]", self.collection, self.is_bounded)
-        return Holder(f"{self.path}[]", f"{self.path} (a {kind})", is_bounded)
+        return Holder(f"{self.path}[]", f"{self.path} (a {kind})", is_bounded or self.is_bounded)
 
 
 # An object, the way to it, and how many like it it stands for.
@@ -68,6 +69,8 @@ class Reach:
         # Of Python objects and arrays, by holder, and the last of the largest among them.
         self.host_bytes: Counter[str] = Counter()
         self.largest: dict[str, tuple[int, object]] = {}
+        # Of each collection: its id, and that of its first item.
+        self.identities: dict[str, tuple[int, int]] = {}
         self._tables: set[int] = set()
         numpy = sys.modules.get("numpy")
         self._arrays: tuple[type, ...] = (numpy.ndarray, numpy.generic) if numpy else ()
@@ -114,6 +117,8 @@ class Reach:
             cache = holder.item("cache", value.cache_info().maxsize is not None)
             yield from ((item, cache, weight) for item in gc.get_referents(value))
         else:
+            if issubclass(kind, Queue) and vars(value).get("maxsize", 0) > 0:
+                holder = holder._replace(is_bounded=True)
             if issubclass(kind, nn.Module):
                 self.modules.setdefault(id(value), (value, holder.path))
             if (table := _globals_of(value, kind)) and id(table) not in self._tables:
@@ -138,6 +143,9 @@ class Reach:
         if not inner.is_bounded:
             self.host_bytes[inner.words] += round(length * _POINTER_BYTES * weight)
         items = dict.values(value) if base is dict else base.__iter__(value)
+        if not holder.collection:
+            first = next(iter(dict.values(value)) if base is dict else base.__iter__(value))
+            self.identities[inner.words] = id(value), id(first)
         # Items of items are thinned as well, or a dataset of lists would take the whole walk.
         most = _MOST_FIELDS if holder.collection else _MOST_ITEMS
         weight *= max(1, length / most)

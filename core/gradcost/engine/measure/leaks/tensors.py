@@ -7,18 +7,16 @@ growing number of blocks from one line, or one block that grows while the step's
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import NamedTuple
 
 from gradcost.engine.measure.leaks import trend
+from gradcost.engine.measure.leaks.loads import Load, swells
 from gradcost.engine.measure.leaks.reach import Holder
 from gradcost.engine.measure.recorder.ledger import Block, Ledger, Life
 from gradcost.profile import Site
 
 # The model's size bounds these. A buffer may grow for ever.
 _BOUNDED = ("parameters", "gradients", "optimizer")
-# The least share of a block's growth that has to come in steps which did no more work.
-_LEAST_UNEXPLAINED = 1 / 3
 
 
 class Line(NamedTuple):
@@ -50,13 +48,17 @@ class Pile(NamedTuple):
     is_leak: bool
     last_rise: int
 
+    def is_undecided(self, steps: int) -> bool:
+        """Whether it grew too late to tell if it will again."""
+        return not self.is_leak and self.last_rise > 3 and steps - self.last_rise < self.last_rise
+
 
 class TensorGrowth:
     def __init__(self) -> None:
         self._alive: dict[Life, _Kept] = {}
         self._freed: list[_Kept] = []
-        # After each step that was observed: the bytes that it allocated and freed again, if known.
-        self._work: dict[int, int | None] = {}
+        # Of each step that was observed.
+        self._loads: dict[int, Load | None] = {}
         # The lines that each holder has been seen to hold blocks of, by path and by size too.
         self._lines: dict[tuple[str, int | None], set[Line]] = defaultdict(set)
 
@@ -73,10 +75,10 @@ class TensorGrowth:
                 block.module, block.source, block.function = line
 
     def observe(
-        self, step: int, ledger: Ledger, holders: Mapping[int, Holder], work_bytes: int | None
+        self, step: int, ledger: Ledger, holders: Mapping[int, Holder], load: Load | None
     ) -> None:
         """A step may be observed again, if it turned out not to have ended."""
-        self._work[step] = work_bytes
+        self._loads[step] = load
         earlier, self._alive = self._alive, {}
         for address, block in ledger.by_address().items():
             if block.life is not None and block.category not in _BOUNDED:
@@ -113,39 +115,30 @@ class TensorGrowth:
         return next(iter(lines)) if len(lines) == 1 else _UNKNOWN
 
     def _pile(self, line: Line, group: list[_Kept]) -> Pile | None:
-        steps = list(self._work)
+        steps = list(self._loads)
         if not group[0].is_visible:
             # Only a profiler sees these, so they are known up to the first step without one.
             steps = steps[
-                : next((i for i, s in enumerate(steps) if s and self._work[s] is None), None)
+                : next((i for i, s in enumerate(steps) if s and self._loads[s] is None), None)
             ]
         if steps[-1] < 2 or all(kept.first <= 1 for kept in group):
             return None
         counts = _levels(steps, ((kept, 1) for kept in group))
         sizes = _levels(steps, ((kept, kept.bytes) for kept in group))
         is_as_old = any(kept.first == 1 and kept.last >= steps[-1] for kept in group)
-        is_leak = trend.keeps_growing(counts, is_as_old) or self._swells(sizes, is_as_old)
-        size = trend.per_step(sizes) if is_leak else sizes[steps[-1]] - sizes[1]
         risen = trend.rises(counts)
+        # A list that each step fills anew has more blocks as sequences get longer, but no old ones.
+        oldest = min((kept.first for kept in group if kept.last >= steps[-1]), default=steps[-1])
+        risen = risen if risen and (2 * oldest <= risen[0] + risen[-1]) else []
+        is_leak = bool(risen) and trend.keeps_growing(counts, is_as_old)
+        is_leak = is_leak or swells(sizes, self._loads, line.function == "aten::cat", is_as_old)
+        size = trend.per_step(sizes) if is_leak else sizes[steps[-1]] - sizes[1]
         if size <= 0 or not (is_leak or risen):
             return None
         holders = Counter(k.holder and k.holder.words for k in group if k.last >= steps[-1])
         holder = holders.most_common(1)[0][0]
         site = Site(category="other", **line._asdict(), bytes=size, holder=holder)
         return Pile(site, is_leak, max(risen, default=0))
-
-    def _swells(self, sizes: trend.Levels, first_counts: bool) -> bool:
-        """As a tensor does that each step's results are concatenated to."""
-        if any(later < earlier for earlier, later in pairwise(sizes.values())):
-            return False
-        work = [(step, done) for step, done in self._work.items() if step > 1 and done is not None]
-        verdicts = [
-            done <= before
-            for (earlier, before), (later, done) in pairwise(work)
-            if sizes.get(later, 0) > sizes.get(earlier, 0)
-        ]
-        is_unexplained = sum(verdicts) >= _LEAST_UNEXPLAINED * len(verdicts)
-        return is_unexplained and max(sizes) > 2 and trend.keeps_growing(sizes, first_counts)
 
 
 def _has_moved(old: Holder | None, new: Holder | None) -> bool:

@@ -38,6 +38,7 @@ class Analysis:
     wall_ns: int
     collectives_ns: list[tuple[int, int]]
     failed: Failed | None
+    unreported_input_bytes: int
     notes: list[str]
 
 
@@ -85,6 +86,7 @@ def analyse(
         wall_ns=root.end_time_ns - root.start_time_ns,
         collectives_ns=walk.collectives_ns,
         failed=changes.failed,
+        unreported_input_bytes=changes.unreported_input_bytes,
         notes=notes + _device_notes(changes),
     )
 

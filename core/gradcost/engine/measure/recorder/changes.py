@@ -9,6 +9,7 @@ from gradcost.engine.measure.recorder import private
 from gradcost.engine.measure.recorder.calls import Call
 from gradcost.engine.measure.recorder.devices import Device
 from gradcost.engine.measure.recorder.ledger import Block, Ledger
+from gradcost.engine.measure.recorder.owners import Claim, Guesses
 from gradcost.profile import Category, Phase
 
 _MADE_IN: dict[Phase, Category] = {
@@ -56,6 +57,7 @@ class Changes:
         self.freed_unseen: list[Block] = []
         # Until a script calls a module, what it makes is no activation.
         self.is_setting_up = False
+        self.unreported_input_bytes = 0
         self.failed: Failed | None = None
         self.other_devices: set[torch.device] = set()
         self.device, self._block_bytes = device.torch, device.block_bytes
@@ -82,6 +84,12 @@ class Changes:
         elif self._growth_bytes > self._high_water_bytes:
             call.self_acquired_bytes += self._growth_bytes - self._high_water_bytes
             self._high_water_bytes = self._growth_bytes
+
+    def assign(self, claims: dict[int, Claim]) -> None:
+        self.ledger.assign(claims)
+        if isinstance(claims, Guesses):
+            lacking = sum(size for at, (_, _, size) in claims.items() if self.ledger.lacks(at))
+            self.unreported_input_bytes = max(self.unreported_input_bytes, lacking)
 
     def free(self, address: int, time_ns: int, place: Place) -> None:
         block = self.ledger.live.pop(address, None)

@@ -109,7 +109,9 @@ class Hooks(Follower):
             self.saw_python_thread = True
             return
         if self.owners.is_of_loop and not (self._open or private.in_node()):
-            self._marks.claim(partial(self.owners.meet, module, sys._getframe(), self._device))
+            self._marks.claim(
+                partial(self.owners.meet, module, sys._getframe(), self._device), is_guess=True
+            )
         around = self._open[-1][1] if self._open else None
         sealed, inherited = _is_sealed(module), around is not None and around.sealed
         source = around.source if around and inherited else self._sources.of(sys._getframe(1))

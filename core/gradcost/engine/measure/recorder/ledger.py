@@ -17,7 +17,7 @@ import torch
 from gradcost.engine.measure.recorder.calls import Call
 from gradcost.engine.measure.recorder.devices import allocated_bytes
 from gradcost.engine.measure.recorder.marks import mark_free
-from gradcost.engine.measure.recorder.owners import Claim
+from gradcost.engine.measure.recorder.owners import Claim, Guesses
 from gradcost.engine.measure.recorder.storages import Storage
 from gradcost.profile import Category, Site
 
@@ -75,12 +75,16 @@ class Ledger:
         return sum(block.bytes for block in self.blocks())
 
     def assign(self, claims: Mapping[int, Claim]) -> None:
-        for address, (category, module, size) in claims.items():
-            is_guess = not size
+        are_guesses = isinstance(claims, Guesses)
+        for address, (category, module, _) in claims.items():
             block = self.live.get(address) or self.adopted.get(address)
-            # What one model has computed stays an activation when another is given it.
-            if block and not (is_guess and block.module is not None):
+            if block and not (are_guesses and block.module is not None):
                 block.category, block.module = category, module
+
+    def lacks(self, address: int) -> bool:
+        if address in self.live:
+            return False
+        return not any(at <= address < at + block.bytes for at, block in self.by_address().items())
 
     def settle(
         self, claims: Mapping[int, Claim], storages: Mapping[int, Storage], after_gap: bool

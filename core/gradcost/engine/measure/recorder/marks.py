@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Literal, NamedTuple
 
 from gradcost.engine.measure.recorder import private
-from gradcost.engine.measure.recorder.owners import Claim
+from gradcost.engine.measure.recorder.owners import Claim, Guesses
 from gradcost.profile import Phase
 
 WORK_PREFIX = "gradcost+"
@@ -68,9 +68,9 @@ class Marks:
         while self._open:
             self._open.pop().__exit__(None, None, None)
 
-    def claim(self, find: Callable[[], dict[int, Claim]]) -> None:
+    def claim(self, find: Callable[[], dict[int, Claim]], is_guess: bool = False) -> None:
         """Note who owns which address at this moment. A later block may reuse the address."""
-        claims: dict[int, Claim] = {}
+        claims: dict[int, Claim] = Guesses() if is_guess else {}
         # Inside the span, whose content is not read: a sparse tensor runs ops to show its parts.
         with private.Span(self._name(claims)):
             claims.update(find())

@@ -17,8 +17,14 @@ from gradcost.engine.models.workload import tensors_in
 from gradcost.profile import Category
 from gradcost.system.printable import printable
 
-# What a storage is, whose it is, and its bytes. A claim of no bytes yields to any module's.
+# What a storage is, whose it is, and its bytes.
 Claim = tuple[Category, str | None, int]
+
+
+class Guesses(dict[int, Claim]):
+    """Claims that yield to any module's. What one model computed stays an activation in another."""
+
+
 _Table = Callable[[nn.Module], Mapping[str, torch.Tensor | None]]
 
 
@@ -27,6 +33,8 @@ class Owners:
 
     # Whether the step is the user's own, so that nobody says what its models and inputs are.
     is_of_loop = False
+    # Of such a step: what its first model was called with.
+    input_bytes = 0
 
     def __init__(
         self,

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
+from operator import itemgetter
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
@@ -55,6 +56,26 @@ def host_profiler() -> profile:
     # Correlation only serves to link kernels to ops.
     config = _ExperimentalConfig(disable_external_correlation=True)
     return profile(profile_memory=True, use_kineto=True, experimental_config=config)
+
+
+def start_allocation_log() -> None:
+    config, activities = host_profiler().config(), {torch.profiler.ProfilerActivity.CPU}
+    torch._C._autograd._prepare_profiler(config, activities)
+    # An empty set would mean every scope. This one has no events outside mobile builds.
+    torch._C._autograd._enable_profiler(config, activities, {RecordScope.LITE_INTERPRETER})  # type: ignore[call-arg]
+
+
+def stop_allocation_log() -> list[int] | None:
+    """Each change in bytes, in order. None if torch.profiler has replaced the log."""
+    if torch.autograd.profiler._is_profiler_enabled or not profiler_is_on():
+        return None
+    events: list[Any] = torch._C._autograd._disable_profiler().events()
+    changes = [(e.start_ns(), e.nbytes()) for e in events if e.device_type().name == "CPU"]
+    return [size for _, size in sorted(changes, key=itemgetter(0))]
+
+
+def is_forked_off_cuda() -> bool:
+    return bool(torch.cuda._is_in_bad_fork())
 
 
 def event_tree(profiler: profile) -> list[Event]:

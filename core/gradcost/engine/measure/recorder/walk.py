@@ -119,7 +119,7 @@ class Walk:
             }
             visit = partial(visits.get(meaning.kind, self._span), meaning)
         elif meaning is not None:
-            visit = lambda *_: self._changes.ledger.assign(meaning)  # noqa: E731
+            visit = lambda *_: self._changes.assign(meaning)  # noqa: E731
         elif name.startswith(WORK_PREFIX):
             flops, seconds = name.removeprefix(WORK_PREFIX).split()
             visit = partial(_add_work, int(flops), float(seconds))
