@@ -67,7 +67,9 @@ def trainer(workload):
 
 
 def overhead():
-    print("\n| Model | Plain | Watched | The profile's step time | Recorded, with its census |")
+    print(
+        "\n| Model | Plain | Watched, not recorded | The profile's step time | Recorded, with its census |"
+    )
     print("|---|--:|--:|--:|--:|")
     models = {
         "gpt2": lambda: built("gpt2", 4),
@@ -84,7 +86,8 @@ def overhead():
                 watched = seconds_of(RECORDED[1] - 2)
             # The plain steps follow at once, on the same heap.
             plain = statistics.median(seconds_of(21)[1:])
-            parts = watched[RECORDED[0] :], w.profile.time.samples_seconds, watched[14:17]
+            # A default run has only the samples from the first 30 steps.
+            parts = watched[RECORDED[0] :], w.profile.time.samples_seconds[:11], watched[14:17]
             rounds.append([plain, *(statistics.median(part) / plain for part in parts)])
         plain, *ratios = map(statistics.median, zip(*rounds, strict=True))
         cells = " | ".join(f"{ratio:.2f}×" for ratio in ratios)
