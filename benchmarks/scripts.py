@@ -68,7 +68,7 @@ def trainer(workload):
 
 def overhead():
     print(
-        "\n| Model | Plain | Watched, not recorded | The profile's step time | Recorded, with its census |"
+        "\n| Model | Plain | Not recorded | The profile's step time | Recorded, with its census |"
     )
     print("|---|--:|--:|--:|--:|")
     models = {
