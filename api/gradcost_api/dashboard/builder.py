@@ -36,7 +36,7 @@ STRATEGIES = {
     "plain": [],
     "checkpoint": [
         Field("strategy.step_budget", "Step budget", hint="such as 50% or 2GiB"),
-        Field("strategy.policy", "Or a policy", ("", "memory", "speed", "tarjan")),
+        Field("strategy.policy", "Or a policy", ("", "memory", "speed", "tarjan", "blocks")),
     ],
     "hbp": [
         Field("strategy.mode", "Mode", get_args(Mode)),

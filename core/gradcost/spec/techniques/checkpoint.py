@@ -18,7 +18,7 @@ from gradcost.spec.techniques.base import (
 )
 from gradcost.spec.techniques.budget import StepBudget, budget_words
 
-Policy = Literal["memory", "speed", "tarjan", "collection"]
+Policy = Literal["memory", "speed", "tarjan", "collection", "blocks"]
 
 
 class Plain(Technique):

@@ -240,14 +240,18 @@ def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 def saved_tensors(node: Any) -> Iterator[torch.Tensor]:
     """What a backward node keeps, read without unpacking, which would recompute a checkpoint."""
+    for item in saves_of(node):
+        if isinstance(data := getattr(item, "data", None), torch.Tensor):
+            yield data
+
+
+def saves_of(node: Any) -> Iterator[Any]:
     for name in _saved_names(node.__class__):
         try:
             saved = getattr(node, name)
         except RuntimeError:  # Already freed by a backward pass.
             continue
-        for item in saved if isinstance(saved, tuple) else (saved,):
-            if isinstance(data := getattr(item, "data", None), torch.Tensor):
-                yield data
+        yield from saved if isinstance(saved, tuple) else (saved,)
 
 
 @lru_cache(maxsize=1024)

@@ -1,4 +1,6 @@
-"""The fallback: `torch.utils.checkpoint` around whole blocks, with their state put back.
+"""`torch.utils.checkpoint` around whole blocks, with their state put back.
+
+This is the policy `blocks`, and the fallback where a step cannot be planned op by op.
 
 Left to itself, that function runs a block a second time on the state that the first time left. So
 BatchNorm updates its statistics twice, and spectral norm or a generator of the block's own gives
@@ -24,11 +26,19 @@ from gradcost.engine.verify.state import Restore
 
 _LISTS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _DEEPEST = 7
+_SWITCH = "gradient_checkpointing"
 
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:
     """The members of the outermost lists of modules, or else the model's children."""
     return list(dict.fromkeys(_listed_in(model) or _callable_children(model)))
+
+
+def switches_of(model: nn.Module) -> list[nn.Module]:
+    """The modules that Hugging Face's `gradient_checkpointing=True` sets its flag on."""
+    able = [m for m in model.modules() if getattr(type(m), f"supports_{_SWITCH}", False)]
+    inside = dict.fromkeys(module for outer in able for module in outer.modules())
+    return [m for m in inside if _SWITCH in vars(m) or hasattr(type(m), _SWITCH)]
 
 
 def can_repeat(block: nn.Module) -> bool:
@@ -61,10 +71,43 @@ def checkpointed(
     """`fit` gets the blocks as they run, and whether each could run a second time."""
     with ExitStack() as stack:
         for block in blocks:
-            own, entry = vars(block), private.entry_of(block)
-            stack.callback(_put_back, own, entry, own.get(entry))
-            own[entry] = partial(_run, block, getattr(block, entry), fit)
+            entry = private.entry_of(block)
+            stack.callback(shadow(block, entry, partial(_run, block, getattr(block, entry), fit)))
         yield
+
+
+@contextmanager
+def switched_on(
+    switches: Sequence[nn.Module], fit: dict[nn.Module, bool] | None = None
+) -> Iterator[None]:
+    """The model then chooses the blocks itself, and fills no cache of keys and values."""
+    with ExitStack() as stack:
+        for module in switches:
+            stack.callback(shadow(module, _SWITCH, True))
+            stack.callback(shadow(module, f"_{_SWITCH}_func", partial(_run_given, module, fit)))
+        yield
+
+
+def shadow(module: nn.Module, name: str, value: object) -> Restore:
+    """Give the module an attribute of its own, until the result is called."""
+    own = vars(module)
+    restore = partial(_put_back, own, name, own.get(name))
+    own[name] = value
+    return restore
+
+
+def _run_given(
+    module: nn.Module,
+    fit: dict[nn.Module, bool] | None,
+    call: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    # A layer binds its keywords first, and their tensors have to be seen.
+    if type(call) is partial:
+        call, args, kwargs = call.func, (*call.args, *args), call.keywords | kwargs
+    return _run(module, call, fit, *args, **kwargs)
 
 
 def _put_back(attributes: dict[str, Any], name: str, value: object) -> None:
@@ -113,7 +156,7 @@ def _watched(block: nn.Module, arguments: object) -> Callable[[], bool]:
     own = [t for m in block.modules() for t in private.own_tensors(m) if id(t) not in buffers]
 
     def condition() -> list[object]:
-        tensors = [*own, *_reachable(arguments, _DEEPEST)]
+        tensors = [*own, *reachable(arguments)]
         prints = [fingerprint_of(t.untyped_storage()) for t in filter(private.is_plain, tensors)]
         return [*map(id, tensors), *map(version_of, tensors), *prints]
 
@@ -121,14 +164,14 @@ def _watched(block: nn.Module, arguments: object) -> Callable[[], bool]:
     return lambda: condition() == before
 
 
-def _reachable(thing: object, depth: int) -> Iterator[Tensor]:
+def reachable(thing: object, depth: int = _DEEPEST) -> Iterator[Tensor]:
     """Also inside objects, such as a cache of keys and values."""
     if isinstance(thing, Tensor):
         yield thing
     elif depth and not isinstance(thing, nn.Module | type | ModuleType):
         inside = thing if isinstance(thing, list | tuple | dict) else getattr(thing, "__dict__", ())
         for item in inside.values() if isinstance(inside, dict) else inside:
-            yield from _reachable(item, depth - 1)
+            yield from reachable(item, depth - 1)
 
 
 class _AsItWas:

@@ -1,13 +1,20 @@
-"""Plan the fallback: which whole blocks run again. Nothing is predicted, so each is measured."""
+"""Choose which whole blocks run again. Nothing is predicted, so each is measured."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, partial
+from typing import Any
 
 from torch import nn
 
 from gradcost.engine.out_of_memory import unless_out_of_memory
-from gradcost.engine.techniques.checkpoint.blocks import blocks_of, can_repeat, checkpointed
+from gradcost.engine.techniques.checkpoint.blocks import (
+    blocks_of,
+    can_repeat,
+    checkpointed,
+    switched_on,
+    switches_of,
+)
 from gradcost.engine.techniques.checkpoint.dry_run import DryRun
 from gradcost.engine.techniques.checkpoint.plan import CheckpointPlan, Instructions
 from gradcost.engine.techniques.checkpoint.planner.policies import modules_named
@@ -22,6 +29,15 @@ _NO_BLOCKS = (
 _ALL_UNFIT = (
     "Nor can its blocks run again, because they change their arguments or their weights. "
     "For a Hugging Face model, set use_cache to false."
+)
+_NOTHING_TO_REPEAT = (
+    "policy: is blocks, but this {} calls no block that could run again as a whole. Put its layers "
+    "in an nn.ModuleList or nn.Sequential, in training mode and each compiled by itself if at all. "
+    "Or give a step_budget, which needs no blocks."
+)
+_LEFT_OUT = (
+    "These blocks are not checkpointed, because they change their arguments or their weights, or "
+    "draw cuDNN's dropout: {}."
 )
 
 
@@ -49,6 +65,24 @@ class BlockPlanner:
             blocks = [modules[path] for paths in named for path in paths]
         return self._measured(self._usable(blocks))
 
+    def every_block(self) -> CheckpointPlan:
+        """What `gradient_checkpointing=True` does, for a model without that switch too."""
+        model, paths = self._dry_run.model, self._dry_run.paths
+        switches = switches_of(model)
+        fit = self._tried(switched_on, switches) if switches else {}
+        if fit:
+            instructions = Instructions(switches=[paths[m] for m in switches if fit.get(m, True)])
+        else:
+            fit = self._tried(checkpointed, blocks_of(model))
+            instructions = Instructions(blocks=[paths[block] for block in fit if fit[block]])
+        left_out = ", ".join(paths[block] for block in fit if not fit[block])
+        notes = [_LEFT_OUT.format(left_out)] if left_out else []
+        if not any(fit.values()):
+            raise CheckpointError(
+                " ".join([_NOTHING_TO_REPEAT.format(type(model).__name__), *notes])
+            )
+        return self._plan(instructions, [paths[block] for block in fit if fit[block]], None, notes)
+
     def within(self, budget_bytes: int) -> CheckpointPlan:
         """As few blocks as will do, from the first on. Or else all of them."""
         paths = self._usable(blocks_of(self._dry_run.model))
@@ -65,8 +99,7 @@ class BlockPlanner:
 
     def _usable(self, blocks: list[nn.Module]) -> tuple[str, ...]:
         """In order of running, without those that change their arguments or their weights."""
-        fit: dict[nn.Module, bool] = {}
-        self._dry_run.forward(partial(checkpointed, list(filter(can_repeat, blocks)), fit))
+        fit = self._tried(checkpointed, blocks)
         if not any(fit.values()):
             way_out = _ALL_UNFIT if fit else _NO_BLOCKS
             raise CheckpointError(
@@ -74,15 +107,30 @@ class BlockPlanner:
             )
         return tuple(self._dry_run.paths[block] for block, is_fit in fit.items() if is_fit)
 
+    def _tried(self, wrap: Callable[..., Any], blocks: list[nn.Module]) -> dict[nn.Module, bool]:
+        fit: dict[nn.Module, bool] = {}
+        self._dry_run.forward(partial(wrap, blocks, fit))
+        return {block: is_fit and can_repeat(block) for block, is_fit in fit.items()}
+
     def _peak_bytes(self, paths: tuple[str, ...]) -> int:
         return self._measured(paths).summary.measured_peak_bytes
 
     def _measure(self, paths: tuple[str, ...], known_bytes: int | None = None) -> CheckpointPlan:
+        notes = [f"{_FELL_BACK} because {self._reason}."]
+        return self._plan(Instructions(blocks=list(paths)), paths, known_bytes, notes)
+
+    def _plan(
+        self,
+        instructions: Instructions,
+        paths: Sequence[str],
+        known_bytes: int | None,
+        notes: list[str],
+    ) -> CheckpointPlan:
         unknown = dict.fromkeys(("kept_bytes", "dropped_bytes", "recomputed_ops"))
         return self._dry_run.measured_plan(
-            Instructions(blocks=list(paths)),
+            instructions,
             known_bytes,
             method="blocks",
             modules=[ModulePlan(module=path, **unknown) for path in paths],
-            notes=[f"{_FELL_BACK} because {self._reason}."],
+            notes=notes,
         )

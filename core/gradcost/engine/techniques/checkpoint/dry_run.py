@@ -17,6 +17,7 @@ from gradcost.engine.techniques.checkpoint.planner.graph import Graph
 from gradcost.engine.techniques.checkpoint.runtime import private
 from gradcost.engine.techniques.checkpoint.runtime.tape import Choices, Tape
 from gradcost.engine.techniques.checkpoint.state import State
+from gradcost.engine.techniques.checkpoint.surroundings import MOST_ELEMENTS, Surroundings
 from gradcost.engine.techniques.checkpoint.survey import Survey
 from gradcost.engine.techniques.checkpoint.timeline import Mark, add_events
 from gradcost.errors import SpecError
@@ -31,15 +32,29 @@ _MOST_PROBES = 10
 
 
 class DryRun:
-    """`losses` are the slices of one step. Their gradients add up."""
+    """`losses` are the slices of one step. Their gradients add up.
 
-    def __init__(self, model: nn.Module, losses: Sequence[Loss], device: torch.device) -> None:
+    `finish` makes the loss from what they return, and is no part of the plan. What `roots`, the
+    model and the hooks lead to is put back as well, once all runs have ended.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        losses: Sequence[Callable[[], Any]],
+        device: torch.device,
+        *,
+        finish: Callable[[Any], Tensor] | None = None,
+        roots: Sequence[object] = (),
+    ) -> None:
         self.model = model
         self.paths = {module: path for path, module in model.named_modules()}
         self.state = State(model, device)
         self.heap = Heap(device)
         self.steps_differ = False
-        self._losses = losses
+        # None until a survey has run.
+        self.checkpoints_itself: bool | None = None
+        self._losses, self._finish, self._roots = losses, finish, roots
         self._has_run_backward = False
         self._rewind = self.state.saved()
         self._leaves: dict[int, Tensor] = {}
@@ -48,6 +63,8 @@ class DryRun:
     @contextmanager
     def undone(self) -> Iterator[None]:
         with self._cleanup, torch.enable_grad():
+            if self._roots:
+                self._spare_surroundings()
             self._cleanup.callback(self._rewind)
             for parameter in self.model.parameters():
                 self._set_aside(parameter)
@@ -55,7 +72,7 @@ class DryRun:
 
     def forward(self, around: Around = nullcontext) -> Tensor:
         self._rewind()
-        return _forward(self._losses[-1], around)
+        return _forward(self._losses[-1], around, self._finish)
 
     def largest_forward(self) -> Graph:
         """A dry survey of the largest of a few steps. Later runs start from its state."""
@@ -91,6 +108,17 @@ class DryRun:
         summary = CheckpointSummary(**unknown | facts | {"measured_peak_bytes": peak_bytes})
         return CheckpointPlan(instructions, summary, self.model)
 
+    def _spare_surroundings(self) -> None:
+        surroundings = Surroundings([*self._roots, self.model, *private.global_module_hooks()])
+        self._cleanup.callback(surroundings.restore)
+        for tensor in filter(private.is_plain, surroundings.tensors):
+            if tensor.requires_grad:
+                # A reentrant checkpoint hides its leaves from the graph.
+                if tensor.is_leaf:
+                    self._set_aside(tensor)
+            elif tensor.untyped_storage().nbytes() <= MOST_ELEMENTS * tensor.element_size():
+                self.state.before_write(tensor)
+
     def _measure(self, around: Around) -> int:
         self._rewind()
         allocations: Allocations[None] = Allocations(self.state.device)
@@ -104,7 +132,7 @@ class DryRun:
         survey = Survey(choices, self.paths, self.state, allocations, self.heap)
         with allocations.watched(), self._cleared():
             if choices is None:
-                _forward(self._losses[-1], survey.running)
+                self._look_into(_forward(self._losses[-1], survey.running, self._finish))
             else:
                 for loss in self._losses[:-1]:
                     self._differentiate(loss, Tape(choices, self.paths).running)
@@ -112,8 +140,13 @@ class DryRun:
         add_events(survey.graph, allocations.events)
         return survey.graph
 
+    def _look_into(self, loss: Tensor) -> None:
+        if self.checkpoints_itself is None:
+            nodes = nodes_behind([loss.grad_fn])
+            self.checkpoints_itself = any(map(private.is_checkpointed, nodes))
+
     def _differentiate(self, compute_loss: Loss, around: Around) -> None:
-        loss = _forward(compute_loss, around)
+        loss = _forward(compute_loss, around, self._finish)
         for node in nodes_behind([loss.grad_fn]):
             if type(node).__name__ == "AccumulateGrad":
                 self._set_aside(node.variable)
@@ -141,11 +174,11 @@ class DryRun:
             gc.collect(0)
 
 
-def _forward(compute_loss: Loss, around: Around) -> Tensor:
+def _forward(compute_loss: Loss, around: Around, finish: Callable[[Any], Tensor] | None) -> Tensor:
     with around():
         result = compute_loss()
     loss = one_number(
-        result,
+        result if finish is None else finish(result),
         "compute_loss: should return the loss as one number, but its result is of {}. "
         "Pass a function such as lambda: loss_fn(model(x), y), and leave out backward().",
     )

@@ -13,7 +13,7 @@ from pydantic import Field, NonNegativeInt
 from torch import nn
 
 from gradcost.engine.measure.recorder.devices import device_for
-from gradcost.engine.techniques.checkpoint.blocks import checkpointed
+from gradcost.engine.techniques.checkpoint.blocks import checkpointed, switched_on
 from gradcost.engine.techniques.checkpoint.heap import Heap
 from gradcost.engine.techniques.checkpoint.runtime.tape import OUTSIDE, Choices, Tape
 from gradcost.errors import CheckpointError
@@ -32,6 +32,8 @@ class Instructions(Value):
     ops: dict[str, dict[str, list[tuple[NonNegativeInt, NonNegativeInt]]]] = {}
     stretch_bytes: Annotated[int, Field(ge=0)] | None = None
     blocks: list[str] = []
+    # Modules of Hugging Face's whose own `gradient_checkpointing` is turned on.
+    switches: Annotated[list[str], Field(exclude_if=lambda paths: not paths)] = []
 
     def choices(self) -> Choices:
         by_key = {(path, op): calls for path, ops in self.ops.items() for op, calls in ops.items()}
@@ -43,7 +45,7 @@ class Follower:
 
     def __init__(self, instructions: Instructions, model: nn.Module) -> None:
         modules = dict(model.named_modules())
-        for path in [*instructions.ops, *instructions.blocks]:
+        for path in [*instructions.ops, *instructions.blocks, *instructions.switches]:
             if path not in modules and path != OUTSIDE:
                 raise CheckpointError(
                     f"The plan names the module {path!r}, which this {type(model).__name__} lacks. "
@@ -51,6 +53,7 @@ class Follower:
                 )
         self._paths = {module: path for path, module in modules.items()}
         self._blocks = [modules[path] for path in instructions.blocks]
+        self._switches = [modules[path] for path in instructions.switches]
         self._choices = instructions.choices()
 
     def __call__(self) -> AbstractContextManager[object]:
@@ -59,7 +62,7 @@ class Follower:
             return nullcontext()
         if self._choices.ops:
             return Tape(self._choices, self._paths).running()
-        return checkpointed(self._blocks)
+        return switched_on(self._switches) if self._switches else checkpointed(self._blocks)
 
 
 class CheckpointPlan:

@@ -34,6 +34,11 @@ _STEPS_DIFFER = (
     "The model's steps differ, and the plan is for the largest that was seen. "
     "Other steps get the same gradients, but may have another peak."
 )
+_CHECKPOINTS_ITSELF = (
+    "The model already checkpoints parts of itself. They run again under any plan, and the plain "
+    "peak is with them. Turn that off, as with gradient_checkpointing=False, to let the plan choose."
+)
+_NO_SAVING = "The blocks are too small to save anything. Give a step_budget instead."
 # By words in torch's own error.
 _MEANINGS = {
     "support saved tensor hooks": (
@@ -66,8 +71,9 @@ def plan_checkpoints(
     Give a `step_budget`, as a size or a share such as "50%", or else a `policy`. `accumulate` says
     that gradients add up over several passes, and so are there from the start of the later ones.
 
-    `compute_loss` is called several times, and never has to fit unplanned. Gradients, buffers and
-    random generators are left as they were. Raises `BudgetError` if the budget cannot be met.
+    `compute_loss` is called several times, and never has to fit unplanned. Gradients, buffers,
+    random generators, and the counters and lists that it reaches are left as they were. Raises
+    `BudgetError` if the budget cannot be met.
     """
     if not isinstance(model, nn.Module) or not callable(compute_loss):
         raise TypeError(
@@ -75,11 +81,7 @@ def plan_checkpoints(
             f"lambda: loss_fn(model(x), y), but got {type(model).__name__} and "
             f"{type(compute_loss).__name__}."
         )
-    if type(accumulate) is not int or accumulate < 1:
-        raise SpecError(f"accumulate: should be a count of passes, but is {accumulate!r}.")
-    strategy = parse_section(
-        Checkpoint, {"step_budget": step_budget, "policy": policy, "keep": keep}
-    )
+    strategy = strategy_of(step_budget, policy, keep, accumulate)
     if has_lazy_layers(model):
         raise CheckpointError(
             "The model has lazy layers without weights. Run it once on a small batch, then plan."
@@ -89,11 +91,23 @@ def plan_checkpoints(
             "Planning runs other passes on each rank, which DistributedDataParallel cannot follow. "
             "Plan before you wrap the model, and use the plan around the wrapper."
         )
-    dry_run = DryRun(model, [compute_loss] * min(accumulate, 2), device_of(model))
+    losses = [compute_loss] * min(accumulate, 2)
+    dry_run = DryRun(model, losses, device_of(model), roots=[compute_loss])
     plan = plan_step(dry_run, strategy)
     if error := budget_error(plan.summary):
         raise error
     return plan
+
+
+def strategy_of(
+    step_budget: int | str | None,
+    policy: Policy | None,
+    keep: Sequence[str] | None,
+    accumulate: int,
+) -> Checkpoint:
+    if type(accumulate) is not int or accumulate < 1:
+        raise SpecError(f"accumulate: should be a count of passes, but is {accumulate!r}.")
+    return parse_section(Checkpoint, {"step_budget": step_budget, "policy": policy, "keep": keep})
 
 
 def plan_step(dry_run: DryRun, strategy: Checkpoint) -> CheckpointPlan:
@@ -114,8 +128,13 @@ def plan_step(dry_run: DryRun, strategy: Checkpoint) -> CheckpointPlan:
                 plan = _within(dry_run, planner, reason, aim_bytes)
             else:
                 plan = planner.plain(ran_bytes)
+    saves_nothing = plain_bytes is not None and _peak(plan) >= plain_bytes
     notes = {
         f"Some tensors are always kept, because {reason}.": reason and plan.summary.method == "ops",
+        _CHECKPOINTS_ITSELF: dry_run.checkpoints_itself,
+        _NO_SAVING: strategy.policy == "blocks"
+        and saves_nothing
+        and not dry_run.checkpoints_itself,
         _STEPS_DIFFER: dry_run.steps_differ,
         heap.NOTE: dry_run.heap.is_spared,
     }
@@ -173,6 +192,9 @@ def _op_planner(dry_run: DryRun) -> tuple[OpPlanner | None, str]:
 def _by_policy(
     dry_run: DryRun, planner: OpPlanner | BlockPlanner, reason: str, strategy: Checkpoint
 ) -> CheckpointPlan:
+    if strategy.policy == "blocks":
+        whole = planner if isinstance(planner, BlockPlanner) else BlockPlanner(dry_run, reason)
+        return whole.every_block()
     asked = strategy.policy or "memory", strategy.keep or ()
     plan = planner.by_policy(*asked)
     if isinstance(planner, OpPlanner) and reason and strategy.policy == "memory":

@@ -10,6 +10,7 @@ from torch import Tensor
 from gradcost.engine.measure.recorder.private import (
     buffers_of,
     parameters_of,
+    saves_of,
     without_torch_function,
 )
 
@@ -106,3 +107,22 @@ def own_tensors(module: torch.nn.Module) -> Iterator[Tensor]:
 
 def accumulation_hooks(leaf: Tensor) -> dict[Any, Any]:
     return leaf._post_accumulate_grad_hooks or {}
+
+
+def gradient_hooks(tensor: Tensor) -> list[object]:
+    with without_torch_function():
+        return [*(tensor._backward_hooks or {}).values()]
+
+
+def global_module_hooks() -> list[object]:
+    tables = vars(torch.nn.modules.module)
+    kinds = ("forward_pre", "forward", "backward_pre", "backward")
+    return [hook for kind in kinds for hook in tables[f"_global_{kind}_hooks"].values()]
+
+
+def is_checkpointed(node: Any) -> bool:
+    """Whether a backward node belongs to `torch.utils.checkpoint`, reentrant or not."""
+    if type(node).__name__ == "CheckpointFunctionBackward":
+        return True
+    hooks = (getattr(saved, "unpack_hook", None) for saved in saves_of(node))
+    return any(getattr(hook, "__module__", "") == "torch.utils.checkpoint" for hook in hooks)
