@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from gradcost.errors import (
     BudgetError,
+    BudgetWarning,
     CheckpointError,
     CurvatureError,
     GradcostError,
@@ -26,7 +27,12 @@ if TYPE_CHECKING:
     from gradcost.engine.measure.recorder import Recording, memory_report, record, scope
     from gradcost.engine.measure.watch import Watch, step, watch
     from gradcost.engine.slicing.microbatches import Microbatch, microbatches
-    from gradcost.engine.techniques.checkpoint import CheckpointPlan, plan_checkpoints
+    from gradcost.engine.techniques.checkpoint import (
+        AutoCheckpoint,
+        CheckpointPlan,
+        auto_checkpoint,
+        plan_checkpoints,
+    )
     from gradcost.engine.techniques.pipeline import Pipeline, Stage, split
     from gradcost.profile import Profile
     from gradcost.spec import Spec
@@ -35,9 +41,11 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "AutoCheckpoint",
     "Block",
     "Blocks",
     "BudgetError",
+    "BudgetWarning",
     "CheckpointError",
     "CheckpointPlan",
     "Client",
@@ -59,6 +67,7 @@ __all__ = [
     "SpecError",
     "Stage",
     "Watch",
+    "auto_checkpoint",
     "compare",
     "hbp",
     "memory_report",
@@ -80,7 +89,12 @@ _MODULES = {
     "engine.measure.recorder": ["Recording", "memory_report", "record", "scope"],
     "engine.measure.watch": ["Watch", "step", "watch"],
     "engine.slicing.microbatches": ["Microbatch", "microbatches"],
-    "engine.techniques.checkpoint": ["CheckpointPlan", "plan_checkpoints"],
+    "engine.techniques.checkpoint": [
+        "AutoCheckpoint",
+        "CheckpointPlan",
+        "auto_checkpoint",
+        "plan_checkpoints",
+    ],
     "engine.techniques.pipeline": ["Pipeline", "Stage", "split"],
     "profile": ["Profile"],
     "spec": ["Spec"],

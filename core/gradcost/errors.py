@@ -62,6 +62,10 @@ class BudgetError(CheckpointError):
         self.lowest_peak_bytes = lowest_peak_bytes
 
 
+class BudgetWarning(UserWarning):
+    """A step under `auto_checkpoint` is over its budget, or may be."""
+
+
 class CurvatureError(GradcostError):
     """The curvature that was asked for is not defined on this model, or would not fit."""
 

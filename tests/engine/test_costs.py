@@ -6,6 +6,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradcost.engine.ops import flops
+from gradcost.engine.ops.costs import seconds_of
+from gradcost.engine.techniques.checkpoint.dry_run import DryRun
 
 
 class Counting(TorchDispatchMode):
@@ -40,3 +42,19 @@ def test_an_lstm_uses_each_weight_once_a_token(bias):
 def test_a_causal_convolution_counts_the_positions_that_its_padding_adds():
     layer = nn.Conv1d(4, 4, 3, padding=2)
     assert flops_of(layer, 3, 4, 8) == 2 * 3 * 10 * layer.weight.numel()
+
+
+@pytest.mark.parametrize(
+    ("kind", "padding", "positions"), [(nn.Conv1d, 2, 10), (nn.ConvTranspose1d, 0, 8)]
+)
+def test_convolutions_of_the_same_shapes_differ_by_being_transposed(kind, padding, positions):
+    """Both take [3, 4, 8] to [3, 4, 10] with a weight of [4, 4, 3]."""
+    layer, x = kind(4, 4, 3, padding=padding), torch.randn(3, 4, 8, requires_grad=True)
+    assert (layer(x).shape, layer.weight.shape) == ((3, 4, 10), (4, 4, 3))
+    expected = 2 * 3 * positions * 4 * 4 * 3
+    assert flops_of(layer, 3, 4, 8) == expected
+    dry_run = DryRun(layer, [lambda: layer(x).sum()], x.device)
+    with dry_run.undone():
+        node = dry_run.largest_forward().nodes[0]
+    tensors = [x, layer.weight, layer.bias], [layer(x)]
+    assert node.seconds == seconds_of("convolution", *tensors, "cpu", flops=expected)

@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cache, partial
 from types import FrameType
 from typing import Any
@@ -79,6 +79,7 @@ class Watcher(Follower):
         global current
         if current is not None:
             raise RecordingError("This loop is already being watched. Remove one of the two.")
+        running.ask_for_profiler()
         if running.is_taken():
             raise RecordingError(
                 "A profiler or a recording is running, and torch allows one at a time. "
@@ -128,6 +129,15 @@ class Watcher(Follower):
     def step(self) -> None:
         if self._is_own():
             self._reach_end(self.boundaries.after_call())
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        self._give_way()
+        was_busy, self._is_busy = self._is_busy, True
+        try:
+            yield
+        finally:
+            self._is_busy = was_busy
 
     def on_step(self) -> None:
         """After each step, and before the next is watched."""
@@ -342,6 +352,11 @@ class Watcher(Follower):
             self.on_error(error)
         finally:
             self._is_busy = was_busy
+
+
+def kept_out() -> AbstractContextManager[None]:
+    """Around passes that are no part of the loop's steps, such as a planner's."""
+    return nullcontext() if current is None else current.aside()
 
 
 @cache

@@ -65,13 +65,14 @@ def start_allocation_log() -> None:
     torch._C._autograd._enable_profiler(config, activities, {RecordScope.LITE_INTERPRETER})  # type: ignore[call-arg]
 
 
-def stop_allocation_log() -> list[int] | None:
-    """Each change in bytes, in order. None if torch.profiler has replaced the log."""
+def stop_allocation_log(end_ns: int | None = None) -> list[int] | None:
+    """Each change in bytes until then, in order. None if torch.profiler has replaced the log."""
     if torch.autograd.profiler._is_profiler_enabled or not profiler_is_on():
         return None
     events: list[Any] = torch._C._autograd._disable_profiler().events()
     changes = [(e.start_ns(), e.nbytes()) for e in events if e.device_type().name == "CPU"]
-    return [size for _, size in sorted(changes, key=itemgetter(0))]
+    ordered = sorted(changes, key=itemgetter(0))
+    return [size for time_ns, size in ordered if end_ns is None or time_ns <= end_ns]
 
 
 def is_forked_off_cuda() -> bool:

@@ -34,7 +34,7 @@ class Running:
 _turn = threading.Lock()
 _running: Running | None = None
 # A watched loop gives the profiler up to code inside it that asks, such as a checkpoint planner.
-before_taking: list[Callable[[], None]] = []
+before_taking: list[Callable[[], object]] = []
 
 
 def meet_optimizer(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> Any:
@@ -54,11 +54,15 @@ def is_taken() -> bool:
     return _turn.locked() or private.profiler_is_on()
 
 
+def ask_for_profiler() -> None:
+    for give_up in list(before_taking) if _turn.locked() else ():
+        give_up()
+
+
 @contextmanager
 def alone() -> Iterator[None]:
     """Take the process's one profiler."""
-    for give_up in before_taking if _turn.locked() else ():
-        give_up()
+    ask_for_profiler()
     if not _turn.acquire(blocking=False):
         raise RecordingError(
             "A recording is already running, and torch allows one at a time. "

@@ -127,11 +127,11 @@ def _run(
     again = _AsItWas(block)
     unchanged = None if fit is None else _watched(block, (args, kwargs))
     # The caller may go on to change a list or a dict that it passed.
-    was = _copied((args, kwargs))
+    was = copied((args, kwargs))
     first = [(args, kwargs)]
 
     def run(*_: Tensor) -> Any:
-        positional, named = first.pop() if first else _copied(was)
+        positional, named = first.pop() if first else copied(was)
         return call(*positional, **named)
 
     # It is given the tensors so that it checks their versions, and finds their device.
@@ -144,10 +144,10 @@ def _run(
     return result
 
 
-def _copied(nest: Any) -> Any:
+def copied(nest: Any) -> Any:
     if type(nest) in (list, tuple):
-        return type(nest)(map(_copied, nest))
-    return {key: _copied(item) for key, item in nest.items()} if type(nest) is dict else nest
+        return type(nest)(map(copied, nest))
+    return {key: copied(item) for key, item in nest.items()} if type(nest) is dict else nest
 
 
 def _watched(block: nn.Module, arguments: object) -> Callable[[], bool]:

@@ -2,12 +2,13 @@
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from gradcost.engine.measure import watcher
 from gradcost.engine.measure.recorder.allocations import Allocations
 from gradcost.engine.measure.recorder.live_tensors import nodes_behind
 from gradcost.engine.models.workload import one_number
@@ -62,7 +63,7 @@ class DryRun:
 
     @contextmanager
     def undone(self) -> Iterator[None]:
-        with self._cleanup, torch.enable_grad():
+        with watcher.kept_out(), self._cleanup, torch.enable_grad():
             if self._roots:
                 self._spare_surroundings()
             self._cleanup.callback(self._rewind)
@@ -88,6 +89,15 @@ class DryRun:
                 largest, self._rewind = graph, rewind
         assert largest is not None
         return largest
+
+    def find_writes(self) -> set[str]:
+        """For runs that no planner precedes, so that they can be undone. Gives the ops' names."""
+        # A fault of the model's own comes up again.
+        with suppress(Exception):
+            return {node.op for node in self._surveyed(None).nodes}
+        with suppress(Exception):
+            self.forward(self.state.watching)
+        return set()
 
     def full_survey(self, choices: Choices) -> Graph:
         self._rewind()

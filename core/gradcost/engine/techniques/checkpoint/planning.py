@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from math import inf
 
+import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -30,13 +32,14 @@ _AIMS = {"cpu": 1, "cuda": 0.98}
 # For a policy, whole blocks are preferred to a hampered plan only if they hold this much less.
 _MUCH_LOWER = 0.8
 
+LAZY_LAYERS = "The model has lazy layers without weights. Run it once on a small batch, then plan."
 _STEPS_DIFFER = (
     "The model's steps differ, and the plan is for the largest that was seen. "
     "Other steps get the same gradients, but may have another peak."
 )
 _CHECKPOINTS_ITSELF = (
     "The model already checkpoints parts of itself. They run again under any plan, and the plain "
-    "peak is with them. Turn that off, as with gradient_checkpointing=False, to let the plan choose."
+    "peak is with them. Turn that off, as with gradient_checkpointing=False, and the plan chooses."
 )
 _NO_SAVING = "The blocks are too small to save anything. Give a step_budget instead."
 # By words in torch's own error.
@@ -83,9 +86,7 @@ def plan_checkpoints(
         )
     strategy = strategy_of(step_budget, policy, keep, accumulate)
     if has_lazy_layers(model):
-        raise CheckpointError(
-            "The model has lazy layers without weights. Run it once on a small batch, then plan."
-        )
+        raise CheckpointError(LAZY_LAYERS)
     if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
         raise CheckpointError(
             "Planning runs other passes on each rank, which DistributedDataParallel cannot follow. "
@@ -124,17 +125,14 @@ def plan_step(dry_run: DryRun, strategy: Checkpoint) -> CheckpointPlan:
             plain_bytes = ran_bytes or plain_bytes
             budget = _budget(strategy.step_budget, plain_bytes, reason)
             if ran_bytes is None or ran_bytes > budget:
-                aim_bytes = int(budget * _AIMS[kind_of(dry_run.state.device)])
-                plan = _within(dry_run, planner, reason, aim_bytes)
+                plan = _within(dry_run, planner, reason, aim_for(budget, dry_run.state.device))
             else:
                 plan = planner.plain(ran_bytes)
-    saves_nothing = plain_bytes is not None and _peak(plan) >= plain_bytes
+    saves_nothing = strategy.policy == "blocks" and _peak(plan) >= (plain_bytes or inf)
     notes = {
         f"Some tensors are always kept, because {reason}.": reason and plan.summary.method == "ops",
         _CHECKPOINTS_ITSELF: dry_run.checkpoints_itself,
-        _NO_SAVING: strategy.policy == "blocks"
-        and saves_nothing
-        and not dry_run.checkpoints_itself,
+        _NO_SAVING: saves_nothing and not dry_run.checkpoints_itself,
         _STEPS_DIFFER: dry_run.steps_differ,
         heap.NOTE: dry_run.heap.is_spared,
     }
@@ -147,6 +145,10 @@ def plan_step(dry_run: DryRun, strategy: Checkpoint) -> CheckpointPlan:
         }
     )
     return plan
+
+
+def aim_for(budget_bytes: int, device: torch.device) -> int:
+    return int(budget_bytes * _AIMS[kind_of(device)])
 
 
 def budget_error(summary: CheckpointSummary) -> BudgetError | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from math import prod
 from typing import Any
 
 import torch
@@ -24,6 +25,8 @@ set_grad_enabled = _C._set_grad_enabled
 is_functorch_wrapper = _C._functorch.is_functorch_wrapped_tensor
 
 COMPILED_NODE = "CompiledFunctionBackward"
+# The methods of a module that copy its attributes.
+COPIERS = ("__getstate__", "__deepcopy__", "_replicate_for_data_parallel")
 
 _CLASSES = (Tensor, torch.nn.Parameter)
 _plain_keys: dict[int, bool] = {}
@@ -126,3 +129,19 @@ def is_checkpointed(node: Any) -> bool:
         return True
     hooks = (getattr(saved, "unpack_hook", None) for saved in saves_of(node))
     return any(getattr(hook, "__module__", "") == "torch.utils.checkpoint" for hook in hooks)
+
+
+def result_bytes(node: Any) -> int:
+    """Of the forward op that a backward node belongs to."""
+    dense = (result for result in node._input_metadata if not result.is_nested_tensor)
+    return sum(prod(result.shape) * result.dtype.itemsize for result in dense)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def is_under_static_graph() -> bool:
+    wrapper = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    return wrapper is not None and bool(wrapper.static_graph)
