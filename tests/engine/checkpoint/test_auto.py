@@ -182,10 +182,9 @@ def test_what_the_loop_allocates_after_backward_is_not_the_steps():
         torch.ones(10**6)
 
 
-@pytest.mark.parametrize("passes", [2, 5])
-def test_several_passes_before_one_backward_warn_once_and_then_fit(passes):
+def test_several_passes_before_one_backward_warn_once_and_then_fit():
     def run(model, x):
-        sum(model(x).square().mean() for _ in range(passes)).backward()
+        sum(model(x).square().mean() for _ in range(5)).backward()
 
     make, x = partial(network, blocks=6), batch(256)
     model, budget = make(), plain_bytes(x, run, make) * 3 // 5

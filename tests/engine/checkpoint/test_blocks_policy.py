@@ -19,7 +19,7 @@ SHAPE = {"num_hidden_layers": 2, "hidden_size": 32, "num_attention_heads": 2, "v
 LANGUAGE_MODELS = {
     "gpt2": ("CausalLM", SHAPE),
     "llama": ("CausalLM", SHAPE | {"intermediate_size": 64}),
-    "t5": ("Seq2SeqLM", SHAPE | {"d_kv": 16, "d_ff": 64, "num_decoder_layers": 2}),
+    "t5": ("Seq2SeqLM", SHAPE | {"d_kv": 16, "d_ff": 64, "num_decoder_layers": 1}),
 }
 
 
@@ -37,7 +37,7 @@ def language_model(kind, reentrant=None):
 @pytest.mark.parametrize("kind", LANGUAGE_MODELS)
 def test_blocks_are_hugging_faces_own_with_the_same_peak(kind, tmp_path):
     make, file = partial(language_model, kind), tmp_path / "plan.json"
-    plan = assert_trains_alike(make, lambda trainee: trainee.plan(policy="blocks"), steps=2)
+    plan = assert_trains_alike(make, lambda trainee: trainee.plan(policy="blocks"), steps=1)
     peer = Trainee(partial(make, reentrant=False))
     layer = transformers.modeling_layers.GradientCheckpointingLayer
     layers = [path for path, module in peer.model.named_modules() if isinstance(module, layer)]

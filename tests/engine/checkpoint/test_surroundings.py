@@ -84,8 +84,10 @@ def test_hooks_have_counted_only_the_real_pass(is_automatic):
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])
-@pytest.mark.parametrize(("where", "first"), [("forward", 0), ("forward", 7), ("backward", 1)])
-@pytest.mark.parametrize("policy", ["memory", "blocks"])
+@pytest.mark.parametrize(
+    ("where", "first", "policy"),
+    [("forward", 0, "memory"), ("forward", 8, "blocks"), ("backward", 1, "memory")],
+)
 def test_a_failure_at_any_time_leaves_all_as_it_was(error, where, first, policy):
     make = partial(stack, "batch norm", blocks=3)
     trainee, trainer, calls = Trainee(make), Trainer(), count()

@@ -105,7 +105,7 @@ def _run_given(
     **kwargs: Any,
 ) -> Any:
     # A layer binds its keywords first, and their tensors have to be seen.
-    if type(call) is partial:
+    if isinstance(call, partial):
         call, args, kwargs = call.func, (*call.args, *args), call.keywords | kwargs
     return _run(module, call, fit, *args, **kwargs)
 

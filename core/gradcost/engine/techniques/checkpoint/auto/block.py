@@ -71,7 +71,7 @@ class AutoCheckpoint:
     @property
     def plan(self) -> CheckpointPlan | None:
         """The plan that the latest training pass followed. None before the first."""
-        return self._fit and self._fit.plan
+        return None if self._fit is None else self._fit.plan
 
     @property
     def plannings(self) -> int:

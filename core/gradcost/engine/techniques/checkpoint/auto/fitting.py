@@ -16,7 +16,7 @@ from gradcost.engine.measure.recorder.private import COLLECTIVE_OPS
 from gradcost.engine.out_of_memory import unless_out_of_memory
 from gradcost.engine.techniques.checkpoint.auto.call import Call, Load, loss_for
 from gradcost.engine.techniques.checkpoint.auto.entry import muted
-from gradcost.engine.techniques.checkpoint.dry_run import DryRun
+from gradcost.engine.techniques.checkpoint.dry_run import Around, DryRun
 from gradcost.engine.techniques.checkpoint.plan import CheckpointPlan, Follower, device_of
 from gradcost.engine.techniques.checkpoint.planning import aim_for, budget_error, plan_step
 from gradcost.engine.techniques.checkpoint.runtime import private
@@ -157,11 +157,12 @@ class _Runs:
 
     def peak_bytes(self, plan: CheckpointPlan) -> int:
         follower = Follower(plan.instructions, self.call.model)
-        passes, around = 1, nullcontext
+        # One pass without the plan tells what is written.
+        arounds: list[Around] = [nullcontext]
 
         def forward() -> list[Any]:
             outputs = []
-            for _ in range(passes):
+            for around in arounds:
                 with around():
                     outputs.append(self.call.again())
             return outputs
@@ -169,7 +170,7 @@ class _Runs:
         dry_run = self.dry_run(forward, list)
         with dry_run.undone():
             dry_run.find_writes()
-            passes, around = self.load.passes, follower
+            arounds[:] = [follower] * self.load.passes
             return dry_run.peak_bytes(nullcontext)
 
     def refuse_if_ranks_must_agree(self) -> None:
