@@ -106,7 +106,7 @@ def _run_given(
 ) -> Any:
     # A layer binds its keywords first, and their tensors have to be seen.
     if isinstance(call, partial):
-        call, args, kwargs = call.func, (*call.args, *args), call.keywords | kwargs
+        return _run(module, call.func, fit, *call.args, *args, **call.keywords | kwargs)
     return _run(module, call, fit, *args, **kwargs)
 
 
