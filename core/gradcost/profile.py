@@ -210,6 +210,9 @@ class BlockSummary(Value):
     bytes: int
 
 
+HbpMethod = Literal["recursion", "exact"]
+
+
 class HbpSummary(Value):
     """A profile's `strategy` under Hessian backpropagation."""
 
@@ -222,6 +225,9 @@ class HbpSummary(Value):
     peak_multiple: float
     # Before each Newton step of the job, warm-up included. None without `newton`.
     losses: list[float] | None
+    # Which blocks they are, and why. Older profiles have neither.
+    method: HbpMethod | None = None
+    reason: str | None = None
 
 
 class ParameterPath(Value):

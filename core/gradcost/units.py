@@ -44,6 +44,14 @@ def format_seconds(seconds: float | None) -> str:
     return f"{seconds * 1000:.{1 if seconds >= 0.01 else 3}f} ms"
 
 
+def format_duration(seconds: float) -> str:
+    """A wait, in round figures."""
+    for unit, size in (("days", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:,.0f} {unit}"
+    return f"{seconds:.{0 if seconds >= 2 else 1}f} s"
+
+
 def format_flops(count: int) -> str:
     for prefix, size in (("P", 1e15), ("T", 1e12), ("G", 1e9), ("M", 1e6)):
         if count >= size:

@@ -42,5 +42,7 @@ class Request(Value):
     # Where its code has to come from, if a commit is measured.
     checkout: Checkout | None = None
     tensors_file: Path | None = None
+    # The worker's, which holds beside the spec's own.
+    time_limit_seconds: float | None = None
     # The most that the engine process may grow by.
     host_limit_bytes: int | None = None

@@ -40,7 +40,7 @@ STRATEGIES = {
     ],
     "hbp": [
         Field("strategy.mode", "Mode", get_args(Mode)),
-        Field("strategy.exact", "Exact", _FLAG),
+        Field("strategy.exact", "Exact", ("", *_FLAG), "chosen for the model"),
         Field("strategy.newton", "Newton step", _FLAG),
     ],
     "quantities": [Field("strategy.names", "Quantity", get_args(Quantity), default="variance")],

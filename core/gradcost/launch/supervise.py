@@ -61,6 +61,7 @@ def supervise(server: ForkServer, launch: Launch) -> Outcome:
         roots=launch.roots,
         checkout=launch.checkout,
         tensors_file=launch.tensors_file,
+        time_limit_seconds=launch.time_limit_seconds,
         host_limit_bytes=min(limits),
     )
     with (

@@ -68,8 +68,9 @@ def by_kind(*sections: type[Section]) -> Callable[[object], object]:
 
 def choices_of(annotation: object) -> tuple[str, ...]:
     options = (annotation, *get_args(annotation))
-    takes_list = any(get_origin(option) is list for option in options)
-    for option in () if takes_list else options:
+    # Such a field also takes a list, or a number.
+    takes_more = any(get_origin(option) in (list, Annotated) for option in options)
+    for option in () if takes_more else options:
         if get_origin(option) is Literal:
             return get_args(option)
     return ()

@@ -138,3 +138,30 @@ def test_the_check_bears_with_a_changed_input_and_a_fixed_batch_size():
 
     assert check(torch.nn.LeakyReLU(0.5, inplace=True)).passed
     assert check(Apply(lambda x: x.view(3, 3))).passed is None
+
+
+WIDE_GPT = GPT | {"args": GPT["args"] | {"seq_len": 16, "vocab": 512}}
+NORMED = MLP | {
+    "layers": [MLP["layers"][0], {"type": "BatchNorm1d", "num_features": 30}, *MLP["layers"][1:]]
+}
+
+
+def stored(strategy):
+    """As a service keeps it, and as the engine gets it."""
+    return parse_spec({"model": MLP, "strategy": strategy}).model_dump(mode="json")["strategy"]
+
+
+@pytest.mark.parametrize(
+    ("model", "method", "reason"),
+    [(WIDE_GPT, "recursion", "is a chain"), (NORMED, "exact", "1 (BatchNorm1d) normalises")],
+)
+def test_the_shortest_spec_says_which_blocks_it_took_and_why(model, method, reason):
+    profile = profile_of(model, strategy=stored("hbp"))
+    assert profile.check.passed and profile.strategy["method"] == method
+    assert reason in profile.strategy["reason"] and reason in profile_text(profile)
+
+
+def test_a_choice_of_the_recursion_outlasts_storing_and_no_choice_is_stored_as_it_was():
+    with pytest.raises(gradcost.CurvatureError, match="BatchNorm1d"):
+        profile_of(NORMED, strategy=stored(stored({"kind": "hbp", "exact": False})))
+    assert "fallback" not in stored(stored("hbp")) and stored("hbp")["exact"] is False

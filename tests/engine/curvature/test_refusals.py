@@ -1,5 +1,7 @@
 """What has no curvature, or would not fit, is refused by name and with a way out."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -23,11 +25,24 @@ def refused(match, *case, **fields):
             block.multiply(torch.ones(block.size))
 
 
+def has_no_recursion(cause, way_out, *case):
+    """It is refused where it was asked for, and gives way to exact blocks where it was not."""
+    for asking in ({"exact": False}, {"average_parameter_jacobian": False}, {"fallback": False}):
+        refused(f"{cause}.*{way_out}", *case, **asking)
+    chosen, exact = gradcost.hbp(*case), gradcost.hbp(*case, exact=True)
+    assert chosen.method == "exact" and re.search(cause, chosen.reason)
+    assert chosen.reason in str(chosen)
+    for name, block in chosen.items():
+        torch.testing.assert_close(block.dense(), exact[name].dense())
+
+
 def test_layers_that_couple_the_samples_have_no_averaged_recursion():
     model, *rest = around(nn.BatchNorm1d(4))
-    refused(r"1 \(BatchNorm1d\) normalises .* eval mode", model.train(), *rest)
-    refused(r"1 \(Apply\) mixes the samples", *around(Apply(lambda x: x - x.mean(0))))
-    refused(r"1.layer \(LSTM\) mixes .*batch_first", *around(LastStep(nn.LSTM(4, 2)), (2, 3)))
+    has_no_recursion(r"1 \(BatchNorm1d\) normalises", "eval mode", model.train(), *rest)
+    centred = around(Apply(lambda x: x - x.mean(0)))
+    has_no_recursion(r"1 \(Apply\) mixes the samples", "exact blocks", *centred)
+    recurrent = around(LastStep(nn.LSTM(4, 2)), (2, 3))
+    has_no_recursion(r"1.layer \(LSTM\) mixes", "batch_first", *recurrent)
 
 
 @pytest.mark.parametrize("exact", [True, False])
@@ -94,7 +109,14 @@ def test_reentrant_checkpointing_and_gradient_hooks_are_refused():
 
 def test_losses_that_have_no_hessian_for_each_output_are_refused():
     model, loss, x, y = around(nn.Tanh())
-    refused("no sum over the samples", model, lambda out, _: out.square().mean().sqrt(), x, y)
+    has_no_recursion(
+        "no sum over the samples",
+        "output_hessian",
+        model,
+        lambda out, _: out.square().mean().sqrt(),
+        x,
+        y,
+    )
     refused(r"one number, but gave \(4,\)", model, nn.CrossEntropyLoss(reduction="none"), x, y)
 
     def penalised(output, target):
@@ -113,7 +135,9 @@ def test_losses_that_have_no_hessian_for_each_output_are_refused():
 def test_two_outputs_are_no_chain():
     model, _, x, y = around(nn.Tanh())
     model.append(Apply(lambda out: (out, out.tanh())))
-    refused("reads 2 outputs", model, lambda outs, _: (outs[0] * outs[1]).sum(), x, y)
+    has_no_recursion(
+        "reads 2 outputs", "exact blocks", model, lambda outs, _: (outs[0] * outs[1]).sum(), x, y
+    )
 
 
 def test_a_matrix_that_would_not_fit_is_refused_before_it_is_allocated():
@@ -125,8 +149,9 @@ def test_a_matrix_that_would_not_fit_is_refused_before_it_is_allocated():
         torch.zeros(1).long(),
     )
     message = r"0 \(Conv2d\) puts out 1,048,576 numbers .*\(4,398.05 GB\).* Use exact blocks"
-    assert step_peak_bytes(lambda: refused(message, *case)) < 10**7
-    assert gradcost.hbp(*case, exact=True)["0.bias"].dense().shape == (16, 16)
+    assert step_peak_bytes(lambda: refused(message, *case, average_input_jacobian=False)) < 10**7
+    exact, averaged = (gradcost.hbp(*case, exact=exact)["0.bias"] for exact in (True, False))
+    torch.testing.assert_close(averaged.dense(), exact.dense())
     block = gradcost.hbp(nn.Linear(2000, 500), F.mse_loss, torch.ones(1, 2000), torch.ones(1, 500))
     with pytest.raises(CurvatureError, match=r"weight is a matrix of 1,000,000 × .* Use multiply"):
         block["weight"].dense()
@@ -140,6 +165,10 @@ def test_bad_arguments_name_their_fault():
         gradcost.hbp(*case, sub_blocks=0)
     with pytest.raises(SpecError, match="alpha"):
         gradcost.NewtonCG(model, loss, alpha=2)
+    with pytest.raises(
+        SpecError, match="alpha: should be auto or a number from 0 to 1, but is 'a'"
+    ):
+        gradcost.NewtonCG(model, loss, alpha="a")
     with pytest.raises(SpecError, match="Did you mean 'exact'"):
         gradcost.NewtonCG(model, loss, exakt=True)
     refused(r"should have the shape \(3, 3\)", *case, output_hessian=torch.eye(4))

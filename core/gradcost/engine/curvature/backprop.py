@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from functools import partial, wraps
+from typing import Any, TypeVar, cast
 
 from torch import Tensor, nn
 
@@ -17,6 +17,8 @@ from gradcost.engine.curvature.forward import plain_arithmetic
 from gradcost.engine.curvature.graph.network import Edge
 from gradcost.engine.curvature.graph.region import Region, explained
 from gradcost.engine.curvature.loss import OutputHessian
+from gradcost.engine.curvature.pace import require_time
+from gradcost.engine.curvature.recursion.chain import NoRecursionError
 from gradcost.engine.curvature.recursion.run import Recursion
 from gradcost.engine.measure.recorder import scope
 from gradcost.engine.models.workload import Workload
@@ -26,6 +28,11 @@ from gradcost.spec.root import parse_section
 from gradcost.spec.techniques.curvature import Curvature, Mode
 
 LossFunction = Callable[[Any, Any], Tensor]
+F = TypeVar("F", bound=Callable[..., Any])
+
+ASKED_FOR = "It was asked for."
+IS_A_CHAIN = "The model is a chain of layers that keep the samples apart."
+WAY_OUT = "Use a smaller batch or smaller inputs, or freeze the first layers."
 
 
 @dataclass(frozen=True)
@@ -38,8 +45,22 @@ class Passes:
     blocks: Blocks
     # In place of some of the gradients, if those were asked for.
     spans: dict[str, Span]
+    # Whether the blocks put off their work until they are used.
+    are_deferred: bool
 
 
+def _noting_the_choice(function: F) -> F:
+    """`exact=False` asks for the recursion if it is passed, although it is also the default."""
+
+    @wraps(function)
+    def call(*args: Any, **keywords: Any) -> Any:
+        chosen = {"fallback": False} if "exact" in keywords else {}
+        return function(*args, **chosen | keywords)
+
+    return cast(F, call)
+
+
+@_noting_the_choice
 def hbp(
     model: nn.Module,
     loss_fn: LossFunction | None,
@@ -52,6 +73,8 @@ def hbp(
     average_parameter_jacobian: bool = True,
     sub_blocks: int = 1,
     output_hessian: OutputHessian | None = None,
+    fallback: bool = True,
+    time_limit_seconds: float | None = None,
 ) -> Blocks:
     """The curvature of `loss_fn(model(x), y)` in each trainable parameter.
 
@@ -60,6 +83,9 @@ def hbp(
 
     `x` may be a tuple or a dict of arguments. `loss_fn` is None for a model that computes its own
     loss. The model, its buffers and every `.grad` stay as they were.
+
+    Unless `exact` is given, this takes the averaged recursion where it is defined, and exact blocks
+    elsewhere. `blocks.method` and `blocks.reason` say which and why.
     """
     fields = {
         "mode": mode,
@@ -67,11 +93,14 @@ def hbp(
         "average_input_jacobian": average_input_jacobian,
         "average_parameter_jacobian": average_parameter_jacobian,
         "sub_blocks": sub_blocks,
+        "fallback": fallback,
     }
     curvature = parse_section(Curvature, fields)
     workload = workload_of(model, loss_fn, x, y)
     with buffers_spared(model):
         evaluation = evaluate_for(workload, curvature, output_hessian)
+    if time_limit_seconds is not None:
+        require_time(partial(backpropagate, evaluation, curvature), time_limit_seconds, WAY_OUT)
     return backpropagate(evaluation, curvature).blocks
 
 
@@ -100,8 +129,7 @@ def evaluate_for(
     evaluation = evaluate(workload, not is_whole, supplied)
     if supplied is None:
         evaluation.require_second_derivative_of_loss()
-    is_general = curvature.exact and curvature.mode in ("ggn", "hessian")
-    if not is_general and (node := evaluation.network.complex_node()):
+    if curvature.mode in ("clip", "abs") and (node := evaluation.network.complex_node()):
         raise CurvatureError(
             f"{evaluation.network.title(node)}, works on complex numbers. Use exact blocks, in "
             "mode ggn or hessian."
@@ -118,7 +146,7 @@ def backpropagate(
     network = evaluation.network
     with plain_arithmetic(network.device):
         with scope("curvature", phase="curvature"):
-            recursion = None if curvature.exact else Recursion(evaluation, curvature, with_spans)
+            recursion, reason = _recursion(evaluation, curvature, with_spans)
         with scope("backward", phase="backward"):
             leaves = {
                 name: Edge(node, 0)
@@ -135,10 +163,27 @@ def backpropagate(
                 else exact_blocks(evaluation, curvature.mode)
             )
             try:
-                blocks = _in_order(evaluation, {b.subject.name: b for b in made}, curvature)
+                found = _in_order(evaluation, {b.subject.name: b for b in made}, curvature)
             except RuntimeError as error:
                 raise explained(error) from None
-    return Passes(evaluation.loss.detach(), gradients, blocks, recursion.spans if recursion else {})
+    blocks = Blocks(found, "recursion" if recursion else "exact", reason)
+    spans, are_deferred = (recursion.spans, recursion.is_deferred) if recursion else ({}, True)
+    return Passes(evaluation.loss.detach(), gradients, blocks, spans, are_deferred)
+
+
+def _recursion(
+    evaluation: Evaluation, curvature: Curvature, with_spans: bool
+) -> tuple[Recursion | None, str]:
+    """None for exact blocks, and the reason either way."""
+    if curvature.exact:
+        return None, ASKED_FOR
+    try:
+        recursion = Recursion(evaluation, curvature, with_spans)
+    except NoRecursionError as error:
+        if not curvature.may_fall_back:
+            raise
+        return None, error.cause
+    return recursion, IS_A_CHAIN if curvature.may_fall_back else ASKED_FOR
 
 
 def exact_blocks(evaluation: Evaluation, mode: Mode) -> Iterator[Block]:
@@ -152,7 +197,9 @@ def exact_blocks(evaluation: Evaluation, mode: Mode) -> Iterator[Block]:
         yield Operator(Subject.of(name, network.parameters[name]), times, region.tensors)
 
 
-def _in_order(evaluation: Evaluation, found: dict[str, Block], curvature: Curvature) -> Blocks:
+def _in_order(
+    evaluation: Evaluation, found: dict[str, Block], curvature: Curvature
+) -> dict[str, Block]:
     blocks = {}
     modules = dict(evaluation.model.named_modules()) if curvature.sub_blocks > 1 else {}
     for name, parameter in evaluation.network.parameters.items():
@@ -162,4 +209,4 @@ def _in_order(evaluation: Evaluation, found: dict[str, Block], curvature: Curvat
             is_linear = isinstance(modules.get(path), nn.Linear)
             block = Cut(block, curvature.sub_blocks) if is_linear else block
         blocks[name] = block
-    return Blocks(blocks)
+    return blocks

@@ -1,7 +1,7 @@
 """The Hessian of the loss in the model's outputs."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 import torch
@@ -17,6 +17,11 @@ OutputHessian = Tensor | Callable[[Any, Any], Tensor]
 
 
 class LossHessian(Protocol):
+    is_supplied: bool
+
+    def is_by_sample(self, samples: int) -> bool:
+        """Whether the loss is a sum over the samples, so that each has a Q_n of its own."""
+
     def multiply(self, tangents: list[Tensor]) -> list[Tensor]:
         """Q u, with one tensor for each output."""
 
@@ -26,6 +31,8 @@ class LossHessian(Protocol):
 
 class AutogradHessian:
     """Of any loss. The sums for cross-entropy and squared error have closed forms."""
+
+    is_supplied = False
 
     def __init__(self, loss: Tensor, outputs: list[Edge]) -> None:
         self._loss, self._outputs = loss, outputs
@@ -39,15 +46,20 @@ class AutogradHessian:
             torch.zeros_like(t) if f is None else f for f, t in zip(found, tangents, strict=True)
         ]
 
+    def is_by_sample(self, samples: int) -> bool:
+        if self._closed_form(samples):
+            return True
+        vector = probes.noise(self._outputs[0], self._loss.device)
+        return probes.keeps_apart(partial(self._by_rows, samples), vector, samples)
+
     def summed(self, samples: int, dtype: torch.dtype) -> Tensor:
-        (output,), last = self._outputs, edge_of(self._loss).node
-        shape, kind = shape_of(output), kind_of(last)
-        first, *others = operands_of(last) or [None]
-        if kind == "MseLoss" and first == output and not any(others):
+        last, shape = edge_of(self._loss).node, shape_of(self._outputs[0])
+        first, kind = (operands_of(last) or [None])[0], self._closed_form(samples)
+        if kind == "MseLoss":
             scale = 1 / shape.numel() if private.is_mean(last) else 1
             identity = torch.eye(shape.numel() // samples, dtype=dtype, device=self._loss.device)
             return identity.mul_(2 * scale * samples)
-        if kind == "NllLoss" and first and _is_log_softmax_of(first.node, output, samples):
+        if kind == "NllLoss" and first:
             (slopes, *_) = private.partials(last, [torch.ones_like(self._loss)])
             assert slopes is not None
             probabilities = saved(first.node, "result").to(dtype).exp()
@@ -58,26 +70,32 @@ class AutogradHessian:
     def _slopes(self) -> tuple[Tensor | None, ...]:
         return pull([self._loss], self._outputs, [torch.ones_like(self._loss)], True)
 
+    def _closed_form(self, samples: int) -> str | None:
+        (output,), last = self._outputs, edge_of(self._loss).node
+        kind, (first, *others) = kind_of(last), operands_of(last) or [None]
+        if kind == "MseLoss" and first == output and not any(others):
+            return kind
+        if kind == "NllLoss" and first and _is_log_softmax_of(first.node, output, samples):
+            return kind
+        return None
+
+    def _by_rows(self, samples: int, tangent: Tensor) -> Tensor:
+        return self.multiply([tangent.reshape(shape_of(self._outputs[0]))])[0].reshape(samples, -1)
+
     def _summed_by_columns(self, samples: int, dtype: torch.dtype) -> Tensor:
-        vector = probes.noise(self._outputs[0], self._loss.device)
-
-        def times(tangent: Tensor) -> Tensor:
-            return self.multiply([tangent.reshape(vector.shape)])[0].reshape(samples, -1)
-
-        if not probes.keeps_apart(times, vector, samples):
-            raise CurvatureError(
-                "The loss is no sum over the samples, so it has no Hessian for each of them. "
-                "Use exact blocks, or supply an output_hessian."
-            )
-        size = vector.numel() // samples
-        matrix = vector.new_empty(size, size, dtype=dtype)
-        for index, unit in enumerate(probes.units(vector, samples, size)):
-            matrix[index] = times(unit).sum(0, dtype=dtype)
+        (output,) = self._outputs
+        like = self._loss.new_empty(0, dtype=private.dtype_of(output))
+        size = shape_of(output).numel() // samples
+        matrix = like.new_empty(size, size, dtype=dtype)
+        for index, unit in enumerate(probes.units(like, samples, size)):
+            matrix[index] = self._by_rows(samples, unit).sum(0, dtype=dtype)
         return matrix
 
 
 class SuppliedHessian:
     """The user's: a matrix for each sample, or their sum, of which each has an even share."""
+
+    is_supplied = True
 
     def __init__(self, matrix: object, outputs: list[Edge], samples: int) -> None:
         if len(outputs) != 1:
@@ -95,6 +113,9 @@ class SuppliedHessian:
         self._matrix, self._samples = matrix.detach(), samples
         if (self._matrix - self._matrix.mT).abs().max() > 1e-3 * self._matrix.abs().max():
             raise CurvatureError("output_hessian is not symmetric. Pass (H + H.mT) / 2.")
+
+    def is_by_sample(self, samples: int) -> bool:
+        return True
 
     def multiply(self, tangents: list[Tensor]) -> list[Tensor]:
         (tangent,) = tangents

@@ -1,10 +1,11 @@
 """Train with a damped Newton step for each block."""
 
-from math import isfinite
-from typing import Any
+from math import inf
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
+from gradcost.engine.curvature.adaptive import AdaptiveNewton
 from gradcost.engine.curvature.backprop import (
     LossFunction,
     Passes,
@@ -14,11 +15,11 @@ from gradcost.engine.curvature.backprop import (
 )
 from gradcost.engine.curvature.blocks.solvers import Limits
 from gradcost.engine.curvature.blocks.span import Product
+from gradcost.engine.curvature.directions import directions_of, require_finite_loss
 from gradcost.engine.curvature.evaluation import Evaluation
 from gradcost.engine.curvature.forward import plain_arithmetic
 from gradcost.engine.curvature.loss import OutputHessian
 from gradcost.engine.measure.recorder import scope, span_for_module
-from gradcost.errors import CurvatureError
 from gradcost.spec.root import parse_section
 from gradcost.spec.techniques.curvature import Curvature, NewtonStep
 
@@ -28,11 +29,12 @@ _DEFAULTS = NewtonStep()
 class NewtonCG:
     """For each block B with gradient g, solve [alpha I + (1 - alpha) B] d = -g, and add lr · d.
 
-        newton = gradcost.NewtonCG(model, loss_fn, lr=0.1, alpha=0.02, mode="abs")
+        newton = gradcost.NewtonCG(model, loss_fn, alpha="auto")
         for x, y in batches:
             loss = newton.step(x, y)
 
-    The other keywords are those of `hbp`. `lr` and `alpha` may be set between steps.
+    The other keywords are those of `hbp`. `lr` and `alpha` may be set between steps. With
+    `alpha="auto"` the damping and `lr` adapt, and the first step chooses the keywords not given.
     """
 
     def __init__(
@@ -40,7 +42,7 @@ class NewtonCG:
         model: nn.Module,
         loss_fn: LossFunction | None,
         lr: float = _DEFAULTS.lr,
-        alpha: float = _DEFAULTS.alpha,
+        alpha: float | Literal["auto"] = _DEFAULTS.alpha,
         *,
         cg_tolerance: float = _DEFAULTS.cg_tolerance,
         cg_iterations: int = _DEFAULTS.cg_iterations,
@@ -51,17 +53,38 @@ class NewtonCG:
         self.lr, self.alpha = lr, alpha
         self.cg_tolerance, self.cg_iterations = cg_tolerance, cg_iterations
         self._output_hessian = output_hessian
-        self._curvature = parse_section(Curvature, curvature)
-        self._settings()
+        chosen = {"fallback": False} if curvature.get("exact") is not None else {}
+        self._curvature = parse_section(Curvature, chosen | curvature)
+        self._adaptive = AdaptiveNewton(self._curvature, self._settings().lr, output_hessian)
+
+    @property
+    def damping(self) -> float | None:
+        """What the next step adds to each block's diagonal. None until `auto` has chosen it."""
+        settings = self._settings()
+        return self._adaptive.damping if settings.alpha == "auto" else _damping(settings.alpha)
+
+    @property
+    def curvature(self) -> dict[str, Any]:
+        """The keywords of `hbp` that the steps use, with those that the first one has chosen."""
+        chosen = self._adaptive.curvature if self._settings().alpha == "auto" else None
+        return (chosen or self._curvature).model_dump(exclude={"fallback"})
 
     def step(self, x: Any, y: Any = None) -> Tensor:
         """Update the parameters, and return the loss from before. No `.grad` is read or written."""
         settings = self._settings()
         workload = workload_of(self.model, self.loss_fn, x, y)
+        if settings.alpha == "auto":
+            self._adaptive.step_size = settings.lr
+            passes = self._adaptive.passes(workload)
+            self._adaptive.step(workload, passes, limits_of(settings))
+            self.lr = self._adaptive.step_size
+            return passes.loss
         evaluation = evaluate_for(workload, self._curvature, self._output_hessian)
         passes = passes_for_step(evaluation, self._curvature, settings)
         del evaluation
         take_step(self.model, passes, settings)
+        if passes.blocks.method == "exact":
+            self._curvature = self._curvature.model_copy(update={"exact": True})
         return passes.loss
 
     def _settings(self) -> NewtonStep:
@@ -69,23 +92,22 @@ class NewtonCG:
         return parse_section(NewtonStep, fields)
 
 
+def limits_of(settings: NewtonStep) -> Limits:
+    return Limits(settings.cg_tolerance, settings.cg_iterations)
+
+
 def passes_for_step(evaluation: Evaluation, curvature: Curvature, settings: NewtonStep) -> Passes:
-    return backpropagate(evaluation, curvature, True, with_spans=0 < settings.alpha < 1)
+    return backpropagate(evaluation, curvature, True, with_spans=settings.alpha not in (0, 1))
 
 
 def take_step(model: nn.Module, passes: Passes, settings: NewtonStep) -> None:
     """All blocks are solved first: some read the weights, and a failure must change none."""
-    if not isfinite(loss := float(passes.loss)):
-        raise CurvatureError(
-            f"The loss is {loss}, so no Newton step was taken. Check the batch. If earlier steps "
-            "diverged, use a lower lr or a higher alpha."
-        )
+    require_finite_loss(passes)
+    alpha = float(settings.alpha)
     with scope("newton", phase="optimizer"), plain_arithmetic(passes.loss.device):
-        names = [*passes.spans, *passes.gradients]
-        directions = {name: _direction(name, passes, settings) for name in names}
-        rate = settings.lr / (1 - settings.alpha) if settings.alpha < 1 else settings.lr
+        directions = directions_of(passes, _damping(alpha), limits_of(settings))
+        rate = settings.lr / (1 - alpha) if alpha < 1 else settings.lr
         parameters = dict(model.named_parameters())
-        # Spans come first, because a layer's inputs may be a parameter themselves.
         for name, direction in directions.items():
             with span_for_module("update", name.rpartition(".")[0], "optimizer"):
                 if isinstance(direction, Product):
@@ -94,22 +116,5 @@ def take_step(model: nn.Module, passes: Passes, settings: NewtonStep) -> None:
                     parameters[name].sub_(direction, alpha=rate)
 
 
-def _direction(name: str, passes: Passes, settings: NewtonStep) -> Tensor | Product:
-    """(B + damping · I)⁻¹ g. The gradient is let go of."""
-    block, alpha = passes.blocks[name], settings.alpha
-    limits = Limits(settings.cg_tolerance, settings.cg_iterations)
-    direction: Tensor | Product
-    with span_for_module(f"solve {block.form}", name.rpartition(".")[0], "optimizer"):
-        if name in passes.spans:
-            direction = passes.spans.pop(name).descent(block.groups, alpha / (1 - alpha), limits)
-        else:
-            direction = passes.gradients.pop(name).to_dense().to(block.subject.dtype)
-            if alpha < 1 and direction.numel():
-                direction = block.descent(direction, alpha / (1 - alpha), limits)
-        parts = direction if isinstance(direction, Product) else [direction]
-        if not all(isfinite(part.sum()) for part in parts):
-            raise CurvatureError(
-                f"The Newton step for {name} is not finite, so no parameter was changed. Check "
-                "its gradient, or use a higher alpha."
-            )
-    return direction
+def _damping(alpha: float) -> float:
+    return alpha / (1 - alpha) if alpha < 1 else inf

@@ -1,7 +1,7 @@
 """The `quantities` strategy of a job."""
 
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -9,9 +9,10 @@ from torch import Tensor
 from gradcost.engine.curvature.forward import laid_out_like
 from gradcost.engine.curvature.samples.budget import Slicing, least_size, needs_of, unsliced
 from gradcost.engine.curvature.samples.check import check_quantities
-from gradcost.engine.curvature.samples.compute import compute, require_running_statistics
+from gradcost.engine.curvature.samples.compute import WAY_OUT, compute, require_running_statistics
 from gradcost.engine.curvature.samples.results import QuantityResults
 from gradcost.engine.out_of_memory import unless_out_of_memory
+from gradcost.engine.techniques.forecast import require_time, with_progress
 from gradcost.engine.training.job import Job, Measure, Outcome, Part, part_in
 from gradcost.engine.training.step import Proceed, Step
 from gradcost.engine.verify.compare import NO_ROOM_TO_CHECK
@@ -59,14 +60,21 @@ class QuantitiesPart(Part[Quantities]):
         del self._loss
 
     def run(self, job: Job, proceed: Measure) -> Outcome:
+        with with_progress(job) as reporting:
+            return self._run(reporting, proceed)
+
+    def _run(self, job: Job, proceed: Measure) -> Outcome:
+        plain_cost, budget = cache(partial(unless_out_of_memory, job.plain_cost)), None
+        if self.section.step_budget is not None:
+            plain = plain_cost()
+            budget, slicing = self._within(self.section.step_budget, job.step(), plain)
+            job = job.planned(self.section, slicing)
+        require_time(job, job.step(), WAY_OUT)
         job.progress("checking the quantities against autograd")
         check = unless_out_of_memory(
             partial(check_quantities, job.workload_to_check(), self.section)
         )
-        plain, budget = unless_out_of_memory(job.plain_cost), None
-        if self.section.step_budget is not None:
-            budget, slicing = self._within(self.section.step_budget, job.step(), plain)
-            job = job.planned(self.section, slicing)
+        plain = plain_cost()
         outcome = proceed(job)
         summary = _summary(outcome, plain, budget)
         error = _over_budget(outcome.figures.memory.step_peak_bytes, summary)

@@ -1,11 +1,12 @@
 """Curvature blocks and their cost in words."""
 
-from gradcost.profile import BlockSummary, HbpSummary, QuantitiesSummary
+from gradcost.profile import BlockSummary, HbpMethod, HbpSummary, QuantitiesSummary
 from gradcost.report.table import table
 from gradcost.units import format_bytes, format_seconds
 
 _TOP = 8
 _MOST_LOSSES = 10
+_METHODS = {"recursion": "By the averaged recursion", "exact": "Exact blocks"}
 
 
 def cost_line(summary: HbpSummary | QuantitiesSummary) -> str:
@@ -18,11 +19,17 @@ def cost_line(summary: HbpSummary | QuantitiesSummary) -> str:
     )
 
 
+def method_line(method: HbpMethod, reason: str) -> str:
+    return f"{_METHODS[method]}. {reason}"
+
+
 def cost_headline(summary: HbpSummary) -> str:
     lines = [
         cost_line(summary),
         f"      {len(summary.blocks)} blocks keep {format_bytes(summary.blocks_bytes)}",
     ]
+    if summary.method:
+        lines.append(f"      {method_line(summary.method, summary.reason or '')}")
     if summary.losses:
         losses = [f"{loss:.4g}" for loss in summary.losses]
         if len(losses) > _MOST_LOSSES:

@@ -1,11 +1,11 @@
 """The strategies `hbp` and `quantities`: curvature and per-sample gradients."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationError, WrapValidator, model_serializer, model_validator
 
-from gradcost.spec.names import RefusalError, spelled
+from gradcost.spec.names import RefusalError, brief, spelled
 from gradcost.spec.section import Count, Number, Section
 from gradcost.spec.techniques.base import Fields, Technique, needs_backward
 from gradcost.spec.techniques.budget import StepBudget, budget_words
@@ -30,6 +30,9 @@ Quantity = Literal[
 ]
 
 
+_NO = (False, "false")
+
+
 class Curvature(Section):
     """Which blocks Hessian backpropagation gives."""
 
@@ -38,13 +41,39 @@ class Curvature(Section):
     average_input_jacobian: bool = True
     average_parameter_jacobian: bool = True
     sub_blocks: Count = 1
+    # Whether exact blocks are taken where the recursion is not defined, or would not fit.
+    fallback: Annotated[bool, Field(exclude_if=bool)] = True
+
+    @classmethod
+    def _respelled(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """A typed `exact: false` is a choice. A stored spec has it too, with all other defaults."""
+        is_written_out = cls.model_fields.keys() - {"fallback"} <= fields.keys()
+        if fields.get("exact") in _NO and not is_written_out:
+            fields.setdefault("fallback", False)
+        return fields
+
+    @property
+    def may_fall_back(self) -> bool:
+        """The two flags are for the recursion, so setting one asks for it."""
+        return self.fallback and self.average_input_jacobian and self.average_parameter_jacobian
+
+
+def _alpha(given: object, validate: Callable[[object], object]) -> object:
+    try:
+        return validate(given.strip().lower() if isinstance(given, str) else given)
+    except ValidationError:
+        raise ValueError(
+            f"should be auto or a number from 0 to 1, but is {brief(given)}."
+        ) from None
 
 
 class NewtonStep(Section):
     """Solve [alpha I + (1 - alpha) B] d = -g for each block, and add lr times d."""
 
     lr: Annotated[Number, Field(ge=0)] = 0.1
-    alpha: Annotated[Number, Field(ge=0, le=1)] = 0.02
+    alpha: Annotated[
+        Annotated[Number, Field(ge=0, le=1)] | Literal["auto"], WrapValidator(_alpha)
+    ] = 0.02
     cg_tolerance: Annotated[Number, Field(ge=0, lt=1)] = 1e-3
     cg_iterations: Annotated[Count, Field(le=100_000)] = 50
 
@@ -85,9 +114,20 @@ class Hbp(_OnTheGraph, NewtonStep, Curvature):
                 raise RefusalError("is for the Newton step. Set newton to true.", name)
         return self
 
+    @model_serializer(mode="wrap")
+    def _without_open_choices(self, dump: Callable[[Self], dict[str, Any]]):  # type: ignore[no-untyped-def]
+        """`auto` chooses what was not given, so writing the defaults out would choose for it."""
+        fields = dump(self)
+        for name in Curvature.model_fields.keys() - self.model_fields_set:
+            if self.alpha == "auto":
+                fields.pop(name, None)
+        return fields
+
     @property
     def words(self) -> list[str]:
-        words = [self.mode, *(key for key in ("exact", "newton") if getattr(self, key))]
+        is_open = self.alpha == "auto" and "mode" not in self.model_fields_set
+        words = [self.mode] * (not is_open) + [k for k in ("exact", "newton") if getattr(self, k)]
+        words += ["auto"] * (self.alpha == "auto")
         words += [f"{self.sub_blocks} sub-blocks"] * (self.sub_blocks > 1)
         words += ["input unaveraged"] * (not self.average_input_jacobian)
         return words + ["parameter unaveraged"] * (not self.average_parameter_jacobian)

@@ -3,16 +3,17 @@
 from collections.abc import Iterator, Mapping
 
 from gradcost.engine.curvature.blocks.base import Block, bytes_of
-from gradcost.profile import BlockSummary
-from gradcost.report.strategies.hbp import blocks_table
+from gradcost.profile import BlockSummary, HbpMethod
+from gradcost.report.strategies.hbp import blocks_table, method_line
 from gradcost.spec.names import advice
 
 
 class Blocks(Mapping[str, Block]):
     """What `hbp` returns: a block for each trainable parameter, in `named_parameters` order."""
 
-    def __init__(self, blocks: dict[str, Block]) -> None:
+    def __init__(self, blocks: dict[str, Block], method: HbpMethod, reason: str) -> None:
         self._blocks = blocks
+        self.method, self.reason = method, reason
 
     def __getitem__(self, name: str) -> Block:
         if name not in self._blocks:
@@ -47,4 +48,5 @@ class Blocks(Mapping[str, Block]):
         ]
 
     def __str__(self) -> str:
-        return blocks_table(self.summaries(), most_rows=len(self))
+        table = blocks_table(self.summaries(), most_rows=len(self))
+        return f"{table}\n\n{method_line(self.method, self.reason)}"

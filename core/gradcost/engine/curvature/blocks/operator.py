@@ -8,6 +8,7 @@ from torch import Tensor
 from gradcost.engine.curvature.blocks.base import Block, Form, Subject
 from gradcost.engine.curvature.blocks.dense import Dense
 from gradcost.engine.curvature.blocks.solvers import Limits, LinearMap, conjugate_gradients, minres
+from gradcost.engine.curvature.pace import paced
 
 # Up to this size, a solve that iterating does not finish is done on the matrix.
 _MOST_FORMED = 2048
@@ -50,7 +51,8 @@ class Operator(Block):
 
     def matrix(self) -> Tensor:
         matrix = self.subject.zeros(self.size, self.size)
-        for index, row in enumerate(matrix):
+        rows = paced(matrix, self.size, f"products with the block of {self.subject.name}")
+        for index, row in enumerate(rows):
             row[index] = 1
             row.copy_(self.times(row.view(self.subject.shape)).reshape(-1))
         return matrix

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gradcost.engine.curvature.pace import give_up_if_hopeless
+
 LinearMap = Callable[[Tensor], Tensor]
 
 
@@ -41,6 +43,7 @@ def conjugate_gradients(
     path = residual.clone()
     measured_path = measured if metric else path
     for count in range(limits.iterations):
+        give_up_if_hopeless()
         product = times(measured_path).add_(path, alpha=damping)
         curvature = _dot(measured_path, product)
         if not isfinite(curvature):

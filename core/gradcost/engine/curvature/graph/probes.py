@@ -13,6 +13,7 @@ from torch import Tensor
 from gradcost.engine.curvature.graph import kinds, private
 from gradcost.engine.curvature.graph.network import Edge, Network, pull
 from gradcost.engine.curvature.graph.private import Node, dtype_of, kind_of, shape_of
+from gradcost.engine.curvature.pace import paced
 from gradcost.errors import CurvatureError
 
 LinearMap = Callable[[Tensor], Tensor]
@@ -25,7 +26,7 @@ def noise(edge: Edge, device: torch.device, seed: int = 0) -> Tensor:
 
 def units(like: Tensor, samples: int, size: int) -> Iterator[Tensor]:
     """Each unit vector, once for every sample."""
-    for index in range(size):
+    for index in paced(range(size), size, "passes through a layer, one for each of its units"):
         unit = like.new_zeros(samples, size)
         unit[:, index] = 1
         yield unit

@@ -12,6 +12,7 @@ then runs only the tangent half of a forward pass, where forward mode would run 
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -59,7 +60,7 @@ class Region:
         self._taps: list[Edge] = []
         self._bends: list[Tensor] = []
         if mode in ("clip", "abs"):
-            self._tap(_curved_activations(network, nodes, mode), gradients, mode)
+            self._tap(curved_activations(network, nodes, mode), gradients, mode)
         stand_ins = [*gradients.values(), *self._bends]
         self._cotangents = [tensor.detach().requires_grad_() for tensor in stand_ins]
         pulled = pull([*self._outputs, *self._taps], sources, self._cotangents, True)
@@ -76,15 +77,19 @@ class Region:
 
     def product(self, source: Edge, vector: Tensor, weigh: Weigh | None) -> Tensor:
         """Without `weigh`, the region's own curvature alone."""
-        try:
-            with scope("product", phase="curvature"):
-                terms = [term for term in self._terms(source, vector, weigh) if term is not None]
-        except RuntimeError as error:
-            if "modified by an inplace operation" in str(error):
-                raise CurvatureError(_STALE) from None
-            raise explained(error) from None
+        with fresh(), scope("product", phase="curvature"):
+            terms = [term for term in self._terms(source, vector, weigh) if term is not None]
         total = terms[0] if len(terms) == 1 else sum(terms, torch.zeros_like(vector))
         return total.to_dense().to(vector.dtype)
+
+    def push(self, source: Edge, vector: Tensor) -> Tensor:
+        """J v, of a region with one output."""
+        stand_in, tangent = self._cotangents[0], None
+        if source in self._pulled:
+            with fresh():
+                shaped = vector.reshape(shape_of(source))
+                (tangent,) = pull([self._pulled[source]], [stand_in], [shaped])
+        return torch.zeros_like(stand_in) if tangent is None else tangent
 
     def tensors(self) -> Iterator[Tensor]:
         yield from self._cotangents
@@ -116,6 +121,17 @@ class Region:
                 self._bends.append(KEPT_BENDS[mode](activation.bends(gradient)))
 
 
+@contextmanager
+def fresh() -> Iterator[None]:
+    """Around a pass through a graph that may be out of date."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "modified by an inplace operation" in str(error):
+            raise CurvatureError(_STALE) from None
+        raise explained(error) from None
+
+
 def explained(error: RuntimeError) -> Exception:
     """Autograd's word that a second derivative is missing, with a way out."""
     if isinstance(error, NotImplementedError) or "is not implemented" in str(error):
@@ -126,7 +142,7 @@ def explained(error: RuntimeError) -> Exception:
     return error
 
 
-def _curved_activations(network: Network, nodes: list[Node], mode: Mode) -> list[Activation]:
+def curved_activations(network: Network, nodes: list[Node], mode: Mode) -> list[Activation]:
     found = []
     for part in activations_in(network, nodes):
         if isinstance(part, Activation):

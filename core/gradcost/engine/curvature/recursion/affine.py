@@ -23,9 +23,19 @@ from gradcost.engine.curvature.graph.private import (
     saved_input,
     shape_of,
 )
-from gradcost.engine.curvature.recursion.layer import Layer, Setting, both_sides, rows_in_a_tile
+from gradcost.engine.curvature.recursion.hessians import (
+    TILE,
+    Hessian,
+    Jacobian,
+    Matrix,
+    both_sides,
+    rows_in_a_tile,
+)
+from gradcost.engine.curvature.recursion.layer import Layer, Setting
 
 _GEOMETRY = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
+# Beyond so many outputs a Linear layer's H, of 270 MB in float32, is not formed for its blocks.
+_MOST_KRONECKER = 8192
 
 
 class Operand(NamedTuple):
@@ -52,13 +62,12 @@ class _Affine(Layer):
     def _prepare(self) -> None:
         """Decide what else the layer needs."""
 
-    def blocks(self, matrix: Tensor) -> Iterator[Block]:
+    def blocks(self, hessian: Hessian) -> Iterator[Block]:
         if self._weight:
             subject = self.setting.subject(self._weight.name)
-            yield self._weight_block(subject, matrix.to(subject.dtype))
+            yield self._weight_block(subject, hessian.to(subject.dtype))
         if self._bias:
-            subject = self.setting.subject(self._bias.name)
-            yield Dense(subject, self._over_positions(matrix, subject.shape[0]).to(subject.dtype))
+            yield self._bias_block(self.setting.subject(self._bias.name), hessian)
 
     def output_factor(self, matrix: Tensor) -> Tensor:
         return self._over_positions(matrix, shape_of(self.output)[1])
@@ -71,8 +80,29 @@ class _Affine(Layer):
         inputs, samples = inputs.to(dtype), self.setting.samples
         return inputs.mean(0, keepdim=True) if self._averages else inputs / sqrt(samples)
 
+    def _bias_block(self, subject: Subject, hessian: Hessian) -> Block:
+        (channels,) = subject.shape
+        if isinstance(hessian, Matrix):
+            return Dense(subject, self._over_positions(hessian.dense(), channels).to(subject.dtype))
+        shape, axis = self._by_channel(channels)
+
+        def spread(rows: Tensor) -> Tensor:
+            return rows.unsqueeze(axis).expand(-1, *shape).flatten(1)
+
+        def gathered(rows: Tensor) -> Tensor:
+            return rows.reshape(-1, *shape).sum(axis)
+
+        block = hessian.through(Jacobian(channels, spread, gathered, tuple, self.outputs))
+        if block.is_by_passes or channels > _MOST_KRONECKER:
+            return Operator(subject, lambda v: block.times(v[None])[0], block.tensors)
+        return Dense(subject, block.dense().to(subject.dtype))
+
     @abstractmethod
-    def _weight_block(self, subject: Subject, matrix: Tensor) -> Block: ...
+    def _by_channel(self, channels: int) -> tuple[tuple[int, int], int]:
+        """A sample's outputs as a table, and the axis of its positions in a stack of such."""
+
+    @abstractmethod
+    def _weight_block(self, subject: Subject, hessian: Hessian) -> Block: ...
 
     @abstractmethod
     def _over_positions(self, matrix: Tensor, channels: int) -> Tensor: ...
@@ -83,22 +113,25 @@ class Linear(_Affine):
 
     def _prepare(self) -> None:
         setting, output, weight = self.setting, self.output, self._weight
-        if setting.with_spans and weight and weight.is_transposed:
+        has_one_row = shape_of(output)[0] == setting.samples
+        is_narrow = self.outputs <= _MOST_KRONECKER or not setting.curvature.average_input_jacobian
+        self.needs_matrix = has_one_row and is_narrow and bool(weight or self._bias)
+        if setting.with_spans and self.needs_matrix and weight and weight.is_transposed:
             rows, width = saved_input(output.node).shape
             parameter = setting.network.parameters[weight.name]
             is_full_width = (
                 parameter.dtype == dtype_of(output) == setting.subject(weight.name).dtype
             )
-            if rows == setting.samples <= width and is_full_width:
+            if rows <= width and is_full_width:
                 self.spanned, self.needs_gradient = weight.name, True
 
-    def span(self, matrix: Tensor) -> Span | None:
+    def span(self, hessian: Hessian) -> Span | None:
         if self.spanned is None:
             return None
         subject = self.setting.subject(self.spanned)
         return Span(
             subject=subject,
-            outer=matrix.to(subject.dtype),
+            outer=hessian.dense().to(subject.dtype),
             slopes=self.gradient,
             inputs=saved_input(self.output.node).detach(),
             is_averaged=self._averages,
@@ -106,25 +139,30 @@ class Linear(_Affine):
 
     def pull(self, matrix: Tensor) -> Tensor:
         weight = saved(self.output.node, "mat2").T.to(matrix.dtype)
-        if weight.shape[0] == self.outputs:
+        if weight.shape[0] == self.outputs and weight.numel() <= TILE:
             return torch.mm(weight.T, matrix @ weight)
-
-        def times(rows: Tensor) -> Tensor:
-            product: Tensor = rows.reshape(-1, len(weight)) @ weight
-            return product.view(len(rows), -1)
-
+        times = partial(_at_each_position, weight)
         return both_sides(matrix, times, self.inputs, rows_in_a_tile(self.inputs, self.outputs))
 
-    def _weight_block(self, subject: Subject, matrix: Tensor) -> Block:
+    def jacobian(self, dtype: torch.dtype) -> Jacobian:
+        # A copy, so that the blocks outlast an update.
+        weight = saved(self.output.node, "mat2").detach().T.to(dtype, copy=True)
+        push, pull = (partial(_at_each_position, side) for side in (weight.T, weight))
+        return Jacobian(self.inputs, push, pull, lambda: [weight], max(self.inputs, self.outputs))
+
+    def _by_channel(self, channels: int) -> tuple[tuple[int, int], int]:
+        return (self.outputs // channels, channels), 1
+
+    def _weight_block(self, subject: Subject, hessian: Hessian) -> Block:
         assert self._weight
         samples, inputs = self.setting.samples, saved_input(self.output.node)
         # The op takes [in, out], so a weight that reaches it untransposed has that shape.
         is_transposed = not self._weight.is_transposed
         inputs = self._samples_of(inputs.reshape(samples, -1, inputs.shape[1]), subject.dtype)
-        if inputs.shape[1] > 1:
-            times = partial(_times_over_rows, matrix, inputs, is_transposed)
-            return Operator(subject, times, lambda: (matrix, inputs))
-        root = inputs[:, 0]
+        if not self.needs_matrix:
+            times = partial(_times_over_rows, hessian, inputs, is_transposed)
+            return Operator(subject, times, lambda: (*hessian.tensors(), inputs))
+        matrix, root = hessian.dense(), inputs[:, 0]
         is_root = len(root) <= root.shape[1]
         inner = root if is_root else root.T @ root
         return Kronecker(subject, matrix, inner, is_root=is_root, is_transposed=is_transposed)
@@ -138,27 +176,40 @@ class Linear(_Affine):
 
 class Convolution(_Affine):
     def pull(self, matrix: Tensor) -> Tensor:
+        jacobian = self._by(saved(self.output.node, "weight").to(matrix.dtype))
+        return both_sides(matrix, jacobian.pull, self.inputs, rows_in_a_tile(jacobian.width))
+
+    def jacobian(self, dtype: torch.dtype) -> Jacobian:
+        return self._by(saved(self.output.node, "weight").detach().to(dtype, copy=True))
+
+    def _by(self, weight: Tensor) -> Jacobian:
         assert self.input
-        weight, geometry = saved(self.output.node, "weight").to(matrix.dtype), self._geometry()
+        geometry = self._geometry()
         before, after = shape_of(self.input)[1:], shape_of(self.output)[1:]
 
-        def times(rows: Tensor) -> Tensor:
+        def push(rows: Tensor) -> Tensor:
+            return torch.convolution(rows.reshape(-1, *before), weight, None, *geometry).flatten(1)
+
+        def pull(rows: Tensor) -> Tensor:
             # Only the shape of the input is read.
             inputs = rows.new_empty(()).expand(len(rows), *before)
             pulled = _convolution_backward(rows.reshape(-1, *after), inputs, weight, geometry, 0)
             return pulled.reshape(len(rows), -1)
 
         # Some kernels unfold their input, which takes room for each entry of the filter.
-        rows = rows_in_a_tile(self.inputs * weight.shape[2:].numel(), self.outputs)
-        return both_sides(matrix, times, self.inputs, rows)
+        width = max(self.inputs * weight.shape[2:].numel(), self.outputs)
+        return Jacobian(self.inputs, push, pull, lambda: [weight], width)
+
+    def _by_channel(self, channels: int) -> tuple[tuple[int, int], int]:
+        return (channels, self.outputs // channels), 2
 
     def _geometry(self) -> list[Any]:
         return [saved(self.output.node, name) for name in _GEOMETRY]
 
-    def _weight_block(self, subject: Subject, matrix: Tensor) -> Block:
+    def _weight_block(self, subject: Subject, hessian: Hessian) -> Block:
         inputs = self._samples_of(saved_input(self.output.node), subject.dtype)
-        times = partial(_times_over_patches, matrix, inputs, self._geometry())
-        return Operator(subject, times, lambda: (matrix, inputs))
+        times = partial(_times_over_patches, hessian, inputs, self._geometry())
+        return Operator(subject, times, lambda: (*hessian.tensors(), inputs))
 
     def _over_positions(self, matrix: Tensor, channels: int) -> Tensor:
         positions = self.outputs // channels
@@ -198,16 +249,20 @@ def _operand(network: Network, node: Node) -> Operand | None:
     return None
 
 
-def _times_over_rows(matrix: Tensor, inputs: Tensor, is_transposed: bool, v: Tensor) -> Tensor:
+def _at_each_position(weight: Tensor, rows: Tensor) -> Tensor:
+    return (rows.reshape(-1, len(weight)) @ weight).view(len(rows), -1)
+
+
+def _times_over_rows(hessian: Hessian, inputs: Tensor, is_transposed: bool, v: Tensor) -> Tensor:
     tangent = inputs @ (v if is_transposed else v.T)
-    cotangent = (tangent.flatten(1) @ matrix).view(-1, tangent.shape[2])
+    cotangent = hessian.times(tangent.flatten(1)).reshape(-1, tangent.shape[2])
     product = cotangent.T @ inputs.flatten(0, 1)
     return product.T if is_transposed else product
 
 
-def _times_over_patches(matrix: Tensor, inputs: Tensor, geometry: list[Any], v: Tensor) -> Tensor:
+def _times_over_patches(hessian: Hessian, inputs: Tensor, geometry: list[Any], v: Tensor) -> Tensor:
     tangent = torch.convolution(inputs, v, None, *geometry)
-    cotangent = (tangent.flatten(1) @ matrix).view(tangent.shape)
+    cotangent = hessian.times(tangent.flatten(1)).reshape(tangent.shape)
     return _convolution_backward(cotangent, inputs, v, geometry, 1)
 
 

@@ -18,13 +18,27 @@ from gradcost.engine.curvature.recursion.parameterless import Elementwise, Fixed
 from gradcost.errors import CurvatureError
 
 
+class NoRecursionError(CurvatureError):
+    """The averaged recursion is not defined on the model, or too large. Exact blocks may do."""
+
+    def __init__(self, cause: str, way_out: str) -> None:
+        super().__init__(f"{cause} {way_out}")
+        self.cause = cause
+
+
 def layers_of(setting: Setting) -> Iterator[Layer]:
     """The last layer first. Reshapes leave H as it is, and are no layers."""
     network = setting.network
     if len(network.outputs) > 1:
-        raise CurvatureError(
+        raise NoRecursionError(
             f"The loss reads {len(network.outputs)} outputs of the model, and the averaged "
-            "recursion is for a chain, which has one. Use exact blocks."
+            "recursion is for a chain, which has one.",
+            "Use exact blocks.",
+        )
+    if node := network.complex_node():
+        raise NoRecursionError(
+            f"{network.title(node)}, works on complex numbers.",
+            "Use exact blocks, in mode ggn or hessian.",
         )
     edge: Edge | None = network.outputs[0]
     while edge is not None:
@@ -97,10 +111,10 @@ def _refuse_batch_statistics(network: Network, node: Node, samples: int) -> None
     # Instance norm runs the same op on a batch of one.
     is_over_batch = kind_of(node) in kinds.BATCH_NORMS and shape_of(Edge(node, 0))[0] > 1
     if is_over_batch and samples > 1 and network.operands[node][0] and saved(node, "training"):
-        raise CurvatureError(
+        raise NoRecursionError(
             f"{network.calls.maker_of(node)} normalises by the statistics of the batch, which "
-            "couples the samples, so the averaged recursion is not defined through it. Put it in "
-            "eval mode, with running statistics, or use exact blocks."
+            "couples the samples, so the averaged recursion is not defined through it.",
+            "Put it in eval mode, with running statistics, or use exact blocks.",
         )
 
 
@@ -116,8 +130,8 @@ def _refuse_mixing(setting: Setting, output: Edge, edge: Edge, nodes: list[Node]
         or (is_like_output and any(kind_of(end.node) == "Embedding" for end in behind))
     )
     if is_data and probes.mixes(output, edge, samples, network.device):
-        raise CurvatureError(
+        raise NoRecursionError(
             f"{network.calls.maker_of(output.node)} mixes the samples, which are taken to lie "
-            "along the first axis, so the averaged recursion is not defined through it. Put the "
-            "batch first (batch_first=True), or use exact blocks."
+            "along the first axis, so the averaged recursion is not defined through it.",
+            "Put the batch first (batch_first=True), or use exact blocks.",
         )

@@ -1,7 +1,7 @@
 """One link of the chain, and what the recursion asks of it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -11,10 +11,11 @@ from gradcost.engine.curvature.blocks.base import Block, Subject
 from gradcost.engine.curvature.blocks.span import Span
 from gradcost.engine.curvature.graph.network import Edge, Network
 from gradcost.engine.curvature.graph.private import shape_of
+from gradcost.engine.curvature.recursion.hessians import Hessian, Jacobian
 from gradcost.spec.techniques.curvature import Curvature
 
-# Temporaries are cut to about so many entries, so that only the matrices count in a prediction.
-TILE = 2**22
+# Up to so many outputs, H is quickest as a matrix.
+MOST_DENSE = 1024
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,11 @@ class Layer(ABC):
     needs_gradient = False
     # The parameter for which it has a `span`.
     spanned: str | None = None
+    # Whether its blocks are H itself, or have it for a factor.
+    needs_matrix = False
+    # The largest matrix, and the factor of the most rows, that are cheap to pull through it.
+    most_dense = MOST_DENSE
+    most_rank = 128
 
     def __init__(self, setting: Setting, output: Edge, input: Edge | None) -> None:
         self.setting, self.output, self.input = setting, output, input
@@ -50,18 +56,27 @@ class Layer(ABC):
     def take(self, gradient: Tensor) -> None:
         self.gradient = gradient
 
-    def blocks(self, matrix: Tensor) -> Iterator[Block]:
+    @property
+    def is_curved(self) -> bool:
+        """Whether it may add curvature of its own to H."""
+        return False
+
+    def blocks(self, hessian: Hessian) -> Iterator[Block]:
         return iter(())
 
     def output_factor(self, matrix: Tensor) -> Tensor | None:
         return None
 
-    def span(self, matrix: Tensor) -> Span | None:
+    def span(self, hessian: Hessian) -> Span | None:
         return None
 
     @abstractmethod
     def pull(self, matrix: Tensor) -> Tensor:
         """H at the input. A layer without blocks may write over the one that it is given."""
+
+    @abstractmethod
+    def jacobian(self, dtype: torch.dtype) -> Jacobian:
+        """For an H that is no matrix."""
 
     def working_entries(self) -> int:
         """What `pull` allocates."""
@@ -70,28 +85,3 @@ class Layer(ABC):
     def kept_entries(self) -> int:
         """What the blocks keep."""
         return 0
-
-
-def both_sides(matrix: Tensor, times: Callable[[Tensor], Tensor], size: int, rows: int) -> Tensor:
-    """Xᵀ H X, where `times` multiplies at most so many rows by X, which has `size` columns."""
-    for _ in range(2):
-        if len(matrix) <= rows:
-            product = times(matrix).to(matrix.dtype)
-        else:
-            product = matrix.new_empty(len(matrix), size)
-            for part, into in zip(matrix.split(rows), product.split(rows), strict=True):
-                into.copy_(times(part))
-        matrix = product.T
-    # It is symmetric, and row-major this way round.
-    return product
-
-
-def rows_in_a_tile(*sizes: int) -> int:
-    return max(1, TILE // max(sizes))
-
-
-def weighed(matrix: Tensor, tangent: Tensor, samples: int, average: bool) -> Tensor:
-    """The cotangent that turns Σ_n Pᵀ(·) into ⟨P⟩ᵀ H ⟨P⟩ v with `average`, or else ⟨Pᵀ H P⟩ v."""
-    rows = tangent.reshape(samples, -1).to(matrix.dtype)
-    rows = (rows.mean(0, keepdim=True) if average else rows) @ matrix
-    return torch.div(rows.expand(samples, -1), samples).view(tangent.shape)

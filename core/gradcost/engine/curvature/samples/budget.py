@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from gradcost.engine.curvature.forward import device_of, plain_arithmetic, same_forward
 from gradcost.engine.curvature.graph.network import Edge
 from gradcost.engine.curvature.graph.private import shape_of
-from gradcost.engine.curvature.recursion.layer import TILE
+from gradcost.engine.curvature.recursion.hessians import TILE
 from gradcost.engine.curvature.samples.factors import recursion_for_kfra
 from gradcost.engine.curvature.samples.gather import result_bytes
 from gradcost.engine.curvature.samples.independence import failures_explained

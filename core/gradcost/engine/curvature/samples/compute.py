@@ -1,14 +1,16 @@
 """Per-sample and curvature quantities of an unmodified model."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from gradcost.engine.curvature.backprop import LossFunction, workload_of
 from gradcost.engine.curvature.evaluation import evaluate
-from gradcost.engine.curvature.forward import plain_arithmetic, random_state
+from gradcost.engine.curvature.forward import plain_arithmetic, random_state, same_forward
+from gradcost.engine.curvature.pace import paced, require_time
 from gradcost.engine.curvature.samples.budget import Slicing, slicing_for
 from gradcost.engine.curvature.samples.gather import Gathering, Values
 from gradcost.engine.curvature.samples.independence import require_independent_samples
@@ -24,6 +26,10 @@ from gradcost.errors import CurvatureError
 from gradcost.spec.root import parse_section
 from gradcost.spec.techniques.curvature import Quantities, Quantity
 
+WAY_OUT = (
+    "Use a smaller batch, or a Monte Carlo quantity (diag_ggn_mc, kfac) with few mc_samples, which "
+    "takes one backward pass for each."
+)
 _NO_FACTORS = "It is no weight or bias that one Linear layer or ungrouped convolution alone reads."
 _NO_LINK = "kfra takes its layer as a part of a larger one, such as a residual block."
 _CHANGED_INPUT = (
@@ -45,6 +51,7 @@ def quantities(
     *,
     mc_samples: int = 1,
     step_budget: int | str | None = None,
+    time_limit_seconds: float | None = None,
 ) -> QuantityResults:
     """Quantities of `loss_fn(model(x), y)` for each trainable parameter.
 
@@ -58,7 +65,12 @@ def quantities(
     request = parse_section(Quantities, fields)
     workload = workload_of(model, loss_fn, x, y)
     require_running_statistics(model)
-    return compute(workload, request, slicing_for(workload, request))
+    slicing = slicing_for(workload, request)
+    if time_limit_seconds is not None:
+        with same_forward(model):
+            work = partial(compute, workload.with_tensors(Tensor.clone), request, slicing)
+            require_time(work, time_limit_seconds, WAY_OUT)
+    return compute(workload, request, slicing)
 
 
 def require_running_statistics(model: nn.Module) -> None:
@@ -97,7 +109,8 @@ def _in_slices(
     if not is_whole:
         require_independent_samples(workload, slicing.size, suspect)
     parts, gathering, losses = slices(samples, slicing.size), None, []
-    for part, weight in zip(parts, loss_weights(workload, parts), strict=True):
+    weighted = zip(parts, loss_weights(workload, parts), strict=True)
+    for part, weight in paced(weighted, len(parts), "slices of the batch"):
         batch = workload if is_whole else picked(workload, part)
         piece = Piece(batch, len(part), names, slicing.tile)
         gathering = gathering or Gathering(piece, request, samples, seed)

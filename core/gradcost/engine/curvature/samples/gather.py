@@ -13,6 +13,7 @@ from gradcost.engine.curvature.blocks.base import Subject
 from gradcost.engine.curvature.graph.network import Edge, edge_of
 from gradcost.engine.curvature.graph.private import shape_of
 from gradcost.engine.curvature.memory import require_memory
+from gradcost.engine.curvature.pace import paced
 from gradcost.engine.curvature.samples import perceptron
 from gradcost.engine.curvature.samples.factors import Factors, factor_entries
 from gradcost.engine.curvature.samples.piece import Piece
@@ -24,6 +25,8 @@ from gradcost.engine.measure.recorder import scope, span_for_module
 from gradcost.spec.techniques.curvature import Quantities, Quantity
 
 Values = dict[Quantity, dict[str, Tensor | list[Tensor]]]
+
+_PASSES = "backward passes"
 
 
 def result_bytes(piece: Piece, names: Sequence[Quantity], samples: int) -> dict[str, int]:
@@ -116,15 +119,16 @@ class Gathering:
             self.passes += own.passes()
         is_done = HESSIANS if own and own.is_by_entries else ()
         if names := [name for name in self._fed_by("exact") if name not in is_done]:
-            numbered = root.exact(weight, is_square="sqrt_ggn" in names)
+            is_square = "sqrt_ggn" in names
+            numbered, count = root.exact(weight, is_square), root.count(is_square)
             is_diagonal = not {"sqrt_ggn", "kflr"} & set(names)
             if piece.perceptron and is_diagonal and [root.edge] == piece.network.outputs:
-                self._run_together(piece, names, at, (column for _, column in numbered))
+                self._run_together(piece, names, at, (column for _, column in numbered), count)
             else:
-                self._run(piece, names, at, numbered)
+                self._run(piece, names, at, paced(numbered, count, _PASSES))
         if names := self._fed_by("sampled"):
             columns = root.sampled(weight, Draws(self._seed, self._draws, at.start))
-            self._run(piece, names, at, enumerate(columns))
+            self._run(piece, names, at, paced(enumerate(columns), self._draws, _PASSES))
 
     def _run(
         self, piece: Piece, names: list[Quantity], at: Place, columns: Iterable[tuple[int, Tensor]]
@@ -139,11 +143,12 @@ class Gathering:
             self.passes += 1
 
     def _run_together(
-        self, piece: Piece, names: list[Quantity], at: Place, columns: Iterator[Tensor]
+        self, piece: Piece, names: list[Quantity], at: Place, columns: Iterator[Tensor], total: int
     ) -> None:
         assert piece.perceptron is not None
         count = max(1, piece.sweep.tile // shape_of(piece.network.outputs[0]).numel())
-        while some := list(islice(columns, count)):
+        groups = iter(lambda: list(islice(columns, count)), [])
+        for some in paced(groups, -(-total // count), f"groups of {_PASSES}"):
             sinks = cast(perceptron.Sinks, self._sinks(names))
             piece.perceptron.add(torch.stack(some, 1), {}, sinks, at)
             self.passes += len(some)

@@ -14,6 +14,7 @@ from gradcost.engine.curvature.graph import probes
 from gradcost.engine.curvature.graph.activations import Activation, activations_in
 from gradcost.engine.curvature.graph.network import Edge
 from gradcost.engine.curvature.graph.private import shape_of
+from gradcost.engine.curvature.pace import paced
 from gradcost.engine.curvature.samples.layout import by_sample, from_samples
 from gradcost.engine.curvature.samples.perceptron import Perceptron, Sinks
 from gradcost.engine.curvature.samples.sums import Place
@@ -58,7 +59,7 @@ class OwnCurvature:
             name, shape, *_ = block.subject
             diagonal, unit = block.subject.zeros(block.size), block.subject.zeros(block.size)
             with span_for_module("Hessian by entries", name.rpartition(".")[0], "curvature"):
-                for index in range(block.size):
+                for index in paced(range(block.size), block.size, f"entries of {name}"):
                     unit[index] = weight
                     diagonal[index] = block.times(unit.view(shape)).reshape(-1)[index]
                     unit[index] = 0
@@ -69,7 +70,8 @@ class OwnCurvature:
         layout = self._sweep.layout
         outer = layout.outer(edge) or 1
         bends = by_sample(bends, outer, layout.samples)
-        for unit in bends.any(0).nonzero()[:, 0].tolist():
+        units = bends.any(0).nonzero()[:, 0].tolist()
+        for unit in paced(units, len(units), "backward passes from an activation's units"):
             column = torch.zeros_like(bends)
             column[:, unit] = 1
             starts = {edge: from_samples(column, outer, shape_of(edge))}

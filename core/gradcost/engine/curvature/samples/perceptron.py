@@ -14,6 +14,7 @@ from gradcost.engine.curvature.forward import widened
 from gradcost.engine.curvature.graph.activations import Activation, activation_at
 from gradcost.engine.curvature.graph.network import Edge
 from gradcost.engine.curvature.graph.private import Node, kind_of, saved, shape_of
+from gradcost.engine.curvature.pace import paced
 from gradcost.engine.curvature.samples.sums import Outer, Place, Squares, parts
 from gradcost.engine.curvature.samples.sweep import Sweep
 from gradcost.engine.curvature.samples.terms import inputs_of, is_weight
@@ -62,7 +63,8 @@ class Perceptron:
         diagonals = {n: first.new_zeros(shape_of(Edge(n, 0)), dtype=dtype) for n in self._layers}
         widths = [diagonal.shape[1] for diagonal in diagonals.values()]
         count = sum(widths[:-2]) * bool(bends) + (0 if columns is None else columns.shape[1])
-        for part in parts(sweep.layout.samples, count * max(widths), sweep.tile):
+        some = list(parts(sweep.layout.samples, count * max(widths), sweep.tile))
+        for part in paced(some, len(some), "groups of samples"):
             curvature = _Columns(None if columns is None else columns[part].to(dtype))
             for link in self._links:
                 if isinstance(link, Activation):
