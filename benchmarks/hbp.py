@@ -1,19 +1,24 @@
-"""Hessian backpropagation beside a plain gradient and torch.func: python -m benchmarks.hbp
+"""Hessian backpropagation beside a plain gradient and torch.func: python -m benchmarks.hbp [PART]…
 
 A time is the median, over rounds, of its ratio to the peer's in the same round.
 """
 
 import statistics
+import sys
+import time
 from functools import partial
 
 import torch
+from torch import nn
 from torch.func import functional_call, jvp, vjp
 
 import gradcost
 from benchmarks import yardstick
+from benchmarks.checkpoint import job
 from benchmarks.workloads import built, plain_step
 from gradcost.engine.curvature.backprop import backpropagate, evaluate_for
 from gradcost.spec.techniques.curvature import Curvature
+from gradcost.spec.zoo_table import ZOO
 
 NEITHER = {"average_input_jacobian": False, "average_parameter_jacobian": False}
 TRAINING_STEPS = 20
@@ -67,6 +72,42 @@ def recursion():
         print(f"| {title} | {ratio:.2f}× | {peak:.2f}× | {seconds * 1e3:.1f} ms |", flush=True)
 
 
+def at_real_size():
+    print("\n`cifar_3c3d` with a batch of 32, mode abs, against a plain gradient")
+    print("| Activations | Time | Step peak | Blocks keep | A product with `0.weight` |")
+    print("|---|---|---|---|---|")
+    for activation in (nn.ReLU, nn.Sigmoid):
+        work, curvature = built("cifar_3c3d"), Curvature(mode="abs")
+        for index, layer in enumerate(work.model):
+            work.model[index] = activation() if isinstance(layer, nn.ReLU) else layer
+        plain = plain_step(work)
+
+        def step(work=work, curvature=curvature):
+            return backpropagate(evaluate_for(work, curvature), curvature, with_gradients=True)
+
+        passes = step()
+        assert passes.blocks.method == "recursion"
+        product = partial(passes.blocks["0.weight"].multiply, passes.gradients["0.weight"])
+        _, (ratio, one) = ratios(plain, step, product, rounds=15)
+        peak = yardstick.step_peak_bytes(step) / yardstick.step_peak_bytes(plain)
+        kept = f"{passes.blocks.bytes / 1e6:.1f} MB"
+        print(f"| {activation.__name__} | {ratio:.2f}× | {peak:.2f}× | {kept} | {one:.3f}× |")
+
+
+def shortest_specs():
+    print("\n| `strategy: hbp` | Method | Check | Time | Step peak | The job |")
+    print("|---|---|---|---|---|---|")
+    for name in (name for name in ZOO if name != "chain"):
+        start = time.monotonic()
+        profile = job({"model": {"kind": "zoo", "name": name}, "strategy": "hbp"})
+        found, took = profile["strategy"], time.monotonic() - start
+        print(
+            f"| `{name}` | {found['method']} | {profile['check']['passed']} | "
+            f"{found['time_multiple']:.1f}× | {found['peak_multiple']:.1f}× | {took:.0f} s |",
+            flush=True,
+        )
+
+
 def func_products(work, name, vector):
     """The Gauss-Newton product by torch.func: as it is usually written, and with its vjp kept."""
     others = {key: value.detach() for key, value in work.model.named_parameters()}
@@ -106,5 +147,8 @@ def exact_products():
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    recursion()
-    exact_products()
+    parts = {
+        part.__name__: part for part in (recursion, at_real_size, exact_products, shortest_specs)
+    }
+    for name in sys.argv[1:] or parts:
+        parts[name]()

@@ -2,13 +2,14 @@
 
 Every optimizer gets the same batches. Its settings are the best of a grid on one seed, with a
 constant learning rate or one that falls linearly to zero. Its figures are medians over five others.
+`alpha="auto"` has no grid. The contenders take turns on each seed, so that their times compare.
 """
 
-import statistics
 import sys
 import time
 from itertools import pairwise, product
 from math import inf, isfinite
+from statistics import median
 
 import torch
 from sklearn.datasets import load_digits
@@ -17,7 +18,7 @@ from torch import nn
 import gradcost
 
 WIDTHS = [64, 128, 128, 64, 64, 32, 10]
-STEPS, BATCH, EVERY = 300, 256, 10
+STEPS, BATCH, EVERY = 300, 256, 2
 TUNING_SEED, SEEDS = 0, range(1, 6)
 LOSS = nn.CrossEntropyLoss()
 NEITHER = {"average_input_jacobian": False, "average_parameter_jacobian": False}
@@ -43,7 +44,7 @@ def newton(**fields):
         optimizer = gradcost.NewtonCG(model, LOSS, **settings, **fields)
 
         def step(x, y, lr):
-            optimizer.lr = lr
+            optimizer.lr = lr or optimizer.lr
             optimizer.step(x, y)
 
         return step
@@ -63,8 +64,8 @@ CONTENDERS = {
         first_order(torch.optim.Adam),
         grid(lr=[1e-3, 3e-3, 1e-2, 2e-2, 5e-2], betas=[(0.9, 0.999), (0.8, 0.9), (0.6, 0.9)]),
     ),
-    "NewtonCG, both flags true": (newton(mode="abs"), NEWTON_GRID),
-    "NewtonCG, both flags false": (newton(mode="abs", **NEITHER), NEWTON_GRID),
+    "NewtonCG, a fixed alpha": (newton(mode="abs", **NEITHER), NEWTON_GRID),
+    'NewtonCG, alpha="auto"': (newton(), [{"alpha": "auto"}]),
 }
 
 
@@ -82,7 +83,7 @@ def train(make, settings, seed, training, held_out):
     step = make(model, **{key: value for key, value in settings.items() if key != "decay"})
     losses, seconds = [LOSS(model(x), y).item()], [0.0]
     for done in range(0, STEPS, EVERY):
-        lr = settings["lr"] * (1 - settings["decay"] * done / STEPS)
+        lr = settings.get("lr", 0) * (1 - settings.get("decay", 0) * (done - done % 10) / STEPS)
         batches = [torch.randperm(len(x))[:BATCH] for _ in range(EVERY)]
         start = time.perf_counter()
         try:
@@ -98,13 +99,14 @@ def train(make, settings, seed, training, held_out):
     return losses, seconds, accuracy
 
 
-def tuned_medians(make, choices, parts):
-    settings = min(choices, key=lambda choice: train(make, choice, TUNING_SEED, *parts)[0][-1])
-    losses, seconds, accuracies = zip(
-        *(train(make, settings, s, *parts) for s in SEEDS), strict=True
-    )
-    curves = [list(map(statistics.median, zip(*runs, strict=True))) for runs in (losses, seconds)]
-    return settings, *curves, statistics.median(accuracies), [run[-1] for run in losses]
+def tuned(make, choices, parts):
+    if len(choices) == 1:
+        return choices[0]
+    return min(choices, key=lambda choice: train(make, choice, TUNING_SEED, *parts)[0][-1])
+
+
+def seconds_until(goal, losses, seconds):
+    return next((took for loss, took in zip(losses, seconds, strict=True) if loss <= goal), inf)
 
 
 def draw(curves, file):
@@ -132,13 +134,27 @@ def draw(curves, file):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     parts, curves = data(), {}
-    print("| | Settings | Training loss | Over the seeds | Held-out accuracy | Time |")
-    print("|---|---|---|---|---|---|")
-    for title, (make, choices) in CONTENDERS.items():
-        settings, losses, seconds, accuracy, lasts = tuned_medians(make, choices, parts)
-        curves[title] = losses, seconds
-        words = ", ".join(f"{key} {value}" for key, value in settings.items())
-        figures = f"{losses[-1]:.2g} | {min(lasts):.2g} to {max(lasts):.2g} | {accuracy:.0%}"
-        print(f"| {title} | {words} | {figures} | {seconds[-1]:.1f} s |", flush=True)
+    settings = {title: tuned(*contender, parts) for title, contender in CONTENDERS.items()}
+    runs = {title: [] for title in CONTENDERS}
+    for seed, title in product(SEEDS, CONTENDERS):
+        runs[title].append(train(CONTENDERS[title][0], settings[title], seed, *parts))
+    goal = median(losses[-1] for losses, _, _ in runs["Adam"])
+    allowed = median(seconds[-1] for _, seconds, _ in runs["Adam"])
+    print(
+        "| | Settings | Training loss | Over the seeds | Held-out accuracy | Over the seeds | Time "
+        "| To Adam's last loss | Of Adam's time |"
+    )
+    print("|---" * 9 + "|")
+    for title, found in runs.items():
+        losses, seconds, accuracies = zip(*found, strict=True)
+        curves[title] = [list(map(median, zip(*each, strict=True))) for each in (losses, seconds)]
+        lasts = [run[-1] for run in losses]
+        needed = median(seconds_until(goal, *run[:2]) for run in found)
+        words = ", ".join(f"{key} {value}" for key, value in settings[title].items())
+        print(
+            f"| {title} | {words} | {median(lasts):.2g} | {min(lasts):.2g} to {max(lasts):.2g} | "
+            f"{median(accuracies):.1%} | {min(accuracies):.1%} to {max(accuracies):.1%} | "
+            f"{curves[title][1][-1]:.2f} s | {needed:.2f} s | {needed / allowed:.2f}× |"
+        )
     if sys.argv[1:]:
         draw(curves, sys.argv[1])

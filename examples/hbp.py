@@ -13,18 +13,10 @@ loss_fn = nn.CrossEntropyLoss()
 x = torch.randn(256, 16)
 y = (x[:, 0] * x[:, 1] > 0) + 2 * (x[:, 2] > 0)
 
-newton = gradcost.NewtonCG(
-    model,
-    loss_fn,
-    lr=0.1,
-    alpha=1e-3,
-    mode="abs",
-    average_input_jacobian=False,
-    average_parameter_jacobian=False,
-)
-for step in range(101):
+newton = gradcost.NewtonCG(model, loss_fn, alpha="auto")
+for step in range(31):
     loss = newton.step(x, y)
-    if step % 25 == 0:
+    if step % 10 == 0:
         print(f"step {step}: loss {loss:.4f}")
 
 blocks = gradcost.hbp(model, loss_fn, x, y, mode="hessian", exact=True)

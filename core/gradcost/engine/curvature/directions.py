@@ -8,7 +8,7 @@ from torch import Tensor
 from gradcost.engine.curvature.backprop import Passes
 from gradcost.engine.curvature.blocks.solvers import Limits
 from gradcost.engine.curvature.blocks.span import Product
-from gradcost.engine.curvature.pace import is_dry_run, paced
+from gradcost.engine.curvature.pace import NotFiniteError, is_dry_run, paced
 from gradcost.engine.measure.recorder import span_for_module
 from gradcost.errors import CurvatureError
 
@@ -47,7 +47,7 @@ def _direction(name: str, passes: Passes, damping: float, limits: Limits) -> Ten
                 direction = block.descent(direction, damping, limits)
         parts = direction if isinstance(direction, Product) else [direction]
         if not all(isfinite(part.sum()) for part in parts):
-            raise CurvatureError(
+            raise NotFiniteError(
                 f"The Newton step for {name} is not finite, so no parameter was changed. Check "
                 "its gradient, or use a higher alpha."
             )

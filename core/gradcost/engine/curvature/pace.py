@@ -46,6 +46,10 @@ class TooSlowError(CurvatureError):
     """The pass would not end inside its time limit."""
 
 
+class NotFiniteError(CurvatureError):
+    """A block or a Newton step has an infinite entry, or one that is no number."""
+
+
 class _HopelessError(Exception):
     pass
 
@@ -115,13 +119,21 @@ def untimed() -> Iterator[None]:
 
 def predict(work: Callable[[], object], allowed_seconds: float = inf) -> Prediction:
     """Run the work with its long loops cut short. Whatever it computes is of no use."""
+    start = perf_counter()
+    first = _tried(work, allowed_seconds)
+    # A first run also imports modules and prepares kernels, which may be all that made it slow.
+    is_brief = perf_counter() - start < _PATIENT_SECONDS
+    return _tried(work, allowed_seconds) if is_brief and first.seconds > allowed_seconds else first
+
+
+def _tried(work: Callable[[], object], allowed_seconds: float) -> Prediction:
     dry_run, is_whole = _DryRun(allowed_seconds, perf_counter()), True
     token = _dry_run.set(dry_run)
     try:
         work()
     except _HopelessError:
         is_whole = False
-    except CurvatureError:
+    except NotFiniteError:
         # A matrix that was left half filled need not be finite.
         if not dry_run.skipped_seconds:
             raise

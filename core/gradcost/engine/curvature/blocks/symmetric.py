@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from gradcost.engine.curvature.memory import matrix_words, require_memory
-from gradcost.errors import CurvatureError
+from gradcost.engine.curvature.pace import NotFiniteError
 
 
 def is_regular(values: Tensor) -> bool:
@@ -15,7 +15,7 @@ def is_regular(values: Tensor) -> bool:
 
 def require_finite(factor: Tensor, owner: str) -> None:
     if not factor.isfinite().all():
-        raise CurvatureError(
+        raise NotFiniteError(
             f"The block of {owner} is not finite. Check the batch and the weights."
         )
 
