@@ -10,6 +10,7 @@ from gradcost.engine.curvature import pace
 from gradcost.engine.run import run
 from gradcost.spec import parse_spec
 from gradcost.wire import Request
+from tests.support.measuring import profile_of
 from tests.support.specs import MLP
 
 GPT = {
@@ -62,6 +63,15 @@ def test_a_job_that_cannot_end_in_time_is_refused_before_its_check(strategy, cau
     with pytest.raises(gradcost.CurvatureError, match=message):
         run(Request(spec=spec, time_limit_seconds=20), stages.append)
     assert stages[-1] == "predicting the cost"
+
+
+@pytest.mark.parametrize("fields", [{"alpha": "auto"}, {"exact": True}, {"sub_blocks": 2}])
+def test_a_dry_run_that_cuts_every_loop_leaves_no_trace_in_the_job(monkeypatch, fields):
+    strategy = {"kind": "hbp", "newton": True, **fields}
+    whole = profile_of(MLP, strategy=strategy).strategy
+    monkeypatch.setattr(pace, "_SAMPLE_SECONDS", 0)
+    cut = profile_of(MLP, strategy=strategy).strategy
+    assert (cut["losses"], cut["blocks"]) == (whole["losses"], whole["blocks"])
 
 
 def test_a_jobs_progress_names_the_step_and_the_round(monkeypatch):

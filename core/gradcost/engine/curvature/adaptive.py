@@ -76,7 +76,6 @@ class AdaptiveNewton:
     def step(self, workload: Workload, passes: Passes, limits: Limits) -> None:
         """With the passes that were just made on this workload."""
         loss, model = require_finite_loss(passes), workload.model
-        parameters = {n: p for n, p in model.named_parameters() if n in passes.gradients}
         with scope("newton", phase="optimizer"), plain_arithmetic(passes.loss.device):
             gradients = {name: g.to_dense() for name, g in passes.gradients.items()}
             if not any(gradient.any() for gradient in gradients.values()):
@@ -86,6 +85,7 @@ class AdaptiveNewton:
             directions = {name: d for name, d in found.items() if isinstance(d, Tensor)}
             slope = sum(_dot(gradients[name], d) for name, d in directions.items())
             del gradients
+            parameters = {n: p for n, p in model.named_parameters() if n in directions}
             with self._trying(parameters) as now:
                 loss_with = partial(self._loss_with, workload, parameters)
                 is_comparable = self._before.keys() == now.keys()

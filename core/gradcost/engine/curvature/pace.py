@@ -25,6 +25,8 @@ Report = Callable[[str], object]
 # A dry run follows each loop for so long. It gives up on a hopeless pass after the second time.
 _SAMPLE_SECONDS = 0.1
 _PATIENT_SECONDS = 3.0
+# A first run can take so many times as long as a later one, since its memory is new.
+_COLD = 2
 # Between two reports to a job, and between two lines in a program's log.
 _REPORT_SECONDS = 0.5
 _LOG_SECONDS = 10.0
@@ -70,10 +72,10 @@ class _DryRun:
 
     def give_up_if_hopeless(self) -> None:
         is_late = perf_counter() - self.start > _PATIENT_SECONDS
-        if is_late and self.seconds() > self.allowed_seconds:
+        if is_late and self.seconds() > _COLD * self.allowed_seconds:
             raise _HopelessError
 
-    def sample(self, rounds: Iterable[T], count: int, what: str) -> Iterator[T]:
+    def sample(self, rounds: Iterable[T], expected: Callable[[], int], what: str) -> Iterator[T]:
         marks = [self.seconds()]
         for item in rounds:
             yield item
@@ -81,7 +83,7 @@ class _DryRun:
             self.give_up_if_hopeless()
             # The first round may build what the others use.
             done, took = len(marks) - 1, marks[-1] - marks[1]
-            if 1 < done < count and took > _SAMPLE_SECONDS:
+            if took > _SAMPLE_SECONDS and 1 < done < (count := expected()):
                 rest = took / (done - 1) * (count - done)
                 self.skipped_seconds += rest
                 self.longest = max(self.longest, (rest, f"{count:,} {what}"))
@@ -95,17 +97,19 @@ _report: ContextVar[Report | None] = ContextVar("report", default=None)
 def paced(rounds: Iterable[T], count: int, what: str) -> Iterator[T]:
     """The rounds of a loop that may be long. `what` names them, in the plural."""
     dry_run = _dry_run.get()
-    return dry_run.sample(rounds, count, what) if dry_run else _reported(rounds, count, what)
+    return (
+        dry_run.sample(rounds, lambda: count, what) if dry_run else _reported(rounds, count, what)
+    )
 
 
 def is_dry_run() -> bool:
     return _dry_run.get() is not None
 
 
-def give_up_if_hopeless() -> None:
-    """For a loop that cannot tell how many rounds it will take."""
-    if dry_run := _dry_run.get():
-        dry_run.give_up_if_hopeless()
+def open_ended(rounds: Iterable[T], expected: Callable[[], int], what: str) -> Iterable[T]:
+    """For a loop that can only guess how many rounds it will take. It reports nothing."""
+    dry_run = _dry_run.get()
+    return dry_run.sample(rounds, expected, what) if dry_run else rounds
 
 
 @contextmanager
@@ -122,8 +126,11 @@ def predict(work: Callable[[], object], allowed_seconds: float = inf) -> Predict
     start = perf_counter()
     first = _tried(work, allowed_seconds)
     # A first run also imports modules and prepares kernels, which may be all that made it slow.
-    is_brief = perf_counter() - start < _PATIENT_SECONDS
-    return _tried(work, allowed_seconds) if is_brief and first.seconds > allowed_seconds else first
+    is_close = first.is_whole and first.seconds < _COLD * allowed_seconds
+    is_in_doubt = is_close or perf_counter() - start < _PATIENT_SECONDS
+    return (
+        _tried(work, allowed_seconds) if is_in_doubt and first.seconds > allowed_seconds else first
+    )
 
 
 def _tried(work: Callable[[], object], allowed_seconds: float) -> Prediction:

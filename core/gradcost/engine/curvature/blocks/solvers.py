@@ -1,13 +1,13 @@
 """Solve (B + damping I) x = b, where B is known by its products alone."""
 
 from collections.abc import Callable
-from math import hypot, isfinite, nan, sqrt
+from math import ceil, hypot, isfinite, log, nan, sqrt
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradcost.engine.curvature.pace import give_up_if_hopeless
+from gradcost.engine.curvature.pace import open_ended
 
 LinearMap = Callable[[Tensor], Tensor]
 
@@ -42,8 +42,18 @@ def conjugate_gradients(
     goal = max(limits.tolerance, torch.finfo(b.dtype).eps) ** 2 * size
     path = residual.clone()
     measured_path = measured if metric else path
-    for count in range(limits.iterations):
-        give_up_if_hopeless()
+    first_size, count = size, 0
+
+    def expected() -> int:
+        """If the residual goes on falling as it has."""
+        rate = log(size / first_size) / (count + 1)
+        return (
+            min(ceil(log(goal / first_size) / rate), limits.iterations)
+            if rate < 0
+            else limits.iterations
+        )
+
+    for count in open_ended(range(limits.iterations), expected, "products in one solve"):
         product = times(measured_path).add_(path, alpha=damping)
         curvature = _dot(measured_path, product)
         if not isfinite(curvature):
