@@ -91,15 +91,15 @@ class AdaptiveNewton:
                 is_comparable = self._before.keys() == now.keys()
                 earlier = loss_with(self._before.__getitem__) if is_comparable else inf
                 self._before = now
-                has_gained = self._search(
+                best = self._search(
                     loss,
                     slope,
                     lambda size: loss_with(lambda n: now[n].sub(directions[n], alpha=size)),
                 )
-                if not has_gained:
+                if not best:
                     _assign(parameters, now.__getitem__)
         did_harm = loss - earlier > _MOST_HARM * abs(earlier)
-        self.damping = self._next_damping(damping, has_gained and not did_harm, len(directions))
+        self.damping = self._next_damping(damping, 0 if did_harm else best * len(directions))
 
     def _first_damping(self, passes: Passes, gradients: dict[str, Tensor]) -> float:
         along = size = 0.0
@@ -110,8 +110,8 @@ class AdaptiveNewton:
             self._scale = abs(along) / size
         return _FIRST_DAMPING * self._scale
 
-    def _search(self, loss: float, slope: float, loss_at: Callable[[float], float]) -> bool:
-        """Whether a step size lowered the loss. The parameters are then at that one."""
+    def _search(self, loss: float, slope: float, loss_at: Callable[[float], float]) -> float:
+        """Go on to a step size that lowers the loss. Gives the best size, or 0 if none does."""
         first = self.step_size
         for _ in range(_MOST_TRIALS if first * slope > 0 else 0):
             size = self.step_size
@@ -120,15 +120,15 @@ class AdaptiveNewton:
             best = size / 2 / max(1 - ratio, 1e-3)
             self.step_size = min(max(_AIM * best, size / (2 if ratio > 0 else 10)), 2 * size, 1)
             if ratio > 0:
-                return True
+                return _AIM * best
         # The gain may be lost in rounding, which says nothing about the next batch.
         self.step_size = first
-        return False
+        return 0
 
-    def _next_damping(self, damping: float, was_good: bool, blocks: int) -> float:
-        if not was_good or self.step_size * blocks < _SHORT_STEP:
+    def _next_damping(self, damping: float, step: float) -> float:
+        if step < _SHORT_STEP:
             return min(damping * _RAISE, _MOST_DAMPING * self._scale)
-        if self.step_size * blocks > _LONG_STEP:
+        if step > _LONG_STEP:
             return max(damping / _LOWER, _LEAST_DAMPING * self._scale)
         return damping
 
