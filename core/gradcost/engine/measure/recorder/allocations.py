@@ -38,8 +38,7 @@ class Allocations(Generic[T]):
         """A late mark, as from a finaliser, is ignored: it would land in another's profiler."""
         if self._is_watching:
             self._marks.append(meaning)
-            with private.Span(f"{_MARK}{len(self._marks) - 1}"):
-                pass
+            private.user_span(f"{_MARK}{len(self._marks) - 1}")
 
     @property
     def peak_bytes(self) -> int:
@@ -47,17 +46,16 @@ class Allocations(Generic[T]):
 
     @contextmanager
     def watched(self) -> Iterator[None]:
-        # The host's profiler also hears of a GPU's blocks.
-        with alone(), collector_paused(), private.host_profiler() as profiler:
+        roots: list[private.Event] = []
+        profiler = private.sparse_profiler if self._device.type == "cpu" else _with_ops
+        with alone(), collector_paused(), profiler(roots):
             self._is_watching = True
             try:
-                # torch's tree has no place for a GPU's block that is freed outside any span.
-                with private.Span("gradcost.allocations"):
-                    yield
+                yield
             finally:
                 self._is_watching = False
         with collector_paused():
-            self._read(private.event_tree(profiler))
+            self._read(roots)
 
     def _read(self, roots: list[private.Event]) -> None:
         found = []
@@ -80,3 +78,11 @@ class Allocations(Generic[T]):
                 self.events.append(live[fields.ptr])
             elif made := live.pop(fields.ptr, None):
                 self.events.append(Change(made.block, -made.bytes))
+
+
+@contextmanager
+def _with_ops(roots: list[private.Event]) -> Iterator[None]:
+    """The host's profiler hears of a GPU's blocks, but its tree has them only inside some span."""
+    with private.host_profiler() as profiler, private.Span("gradcost.allocations"):
+        yield
+    roots += private.event_tree(profiler)

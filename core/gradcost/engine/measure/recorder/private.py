@@ -58,6 +58,24 @@ def host_profiler() -> profile:
     return profile(profile_memory=True, use_kineto=True, experimental_config=config)
 
 
+@contextmanager
+def sparse_profiler(roots: list[Event]) -> Iterator[None]:
+    """It has events for allocations and for `user_span`, and none for ops. `roots` gets them."""
+    config, activities = host_profiler().config(), {torch.profiler.ProfilerActivity.CPU}
+    torch._C._autograd._prepare_profiler(config, activities)
+    torch._C._autograd._enable_profiler(config, activities, {RecordScope.USER_SCOPE})  # type: ignore[call-arg]
+    try:
+        yield
+    finally:
+        roots += torch._C._autograd._disable_profiler().experimental_event_tree()
+
+
+def user_span(name: str) -> None:
+    """An empty one."""
+    handle = torch._C._autograd._record_function_with_args_enter(name)
+    torch._C._autograd._record_function_with_args_exit(handle)
+
+
 def start_allocation_log() -> None:
     config, activities = host_profiler().config(), {torch.profiler.ProfilerActivity.CPU}
     torch._C._autograd._prepare_profiler(config, activities)

@@ -2,19 +2,20 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import accumulate
 
 from gradcost.engine.out_of_memory import unless_out_of_memory
 from gradcost.engine.techniques.checkpoint.dry_run import DryRun
-from gradcost.engine.techniques.checkpoint.obstacles import FOREIGN, refuse_if_changed_by_a_tape
+from gradcost.engine.techniques.checkpoint.obstacles import FOREIGN, bears_a_lean_tape
 from gradcost.engine.techniques.checkpoint.plan import CheckpointPlan, Instructions
 from gradcost.engine.techniques.checkpoint.planner import policies
 from gradcost.engine.techniques.checkpoint.planner.graph import Graph, rank_nodes
 from gradcost.engine.techniques.checkpoint.planner.layout import Layout
 from gradcost.engine.techniques.checkpoint.planner.search import Search
-from gradcost.engine.techniques.checkpoint.planner.simulate import Outcome
+from gradcost.engine.techniques.checkpoint.planner.simulate import Outcome, pruned
 from gradcost.engine.techniques.checkpoint.runtime.tape import OUTSIDE
 from gradcost.engine.techniques.checkpoint.timeline import guess_backward, merged
-from gradcost.errors import SpecError
+from gradcost.errors import CheckpointError, SpecError
 from gradcost.profile import ModulePlan
 
 _MOST_TIGHTENINGS = 4
@@ -26,13 +27,16 @@ class OpPlanner:
         self._dry_run = dry_run
         # The survey comes first, because it finds what a step writes and must be put back.
         dry = dry_run.largest_forward()
-        refuse_if_changed_by_a_tape(dry_run.model, dry_run.forward)
+        is_borne = bears_a_lean_tape(dry_run.model, dry_run.forward)
         guess_backward(dry)
         frugal = _search_on(dry)
         survey = dry_run.full_survey
-        full = unless_out_of_memory(lambda: survey(instructions_for(dry, frugal.once).choices()))
+        full = unless_out_of_memory(lambda: survey(instructions_for(dry, frugal.frugal).choices()))
         full = full or survey(instructions_for(dry, frugal.lowest).choices())
         self.graph = merged(dry, full)
+        # With the tape off, ops that the plan has not seen would all be kept.
+        self._is_lean = is_borne and not (dry_run.steps_differ or self.graph.obstacles)
+        self.graph.toll_seconds *= self._is_lean
         self._search = _search_on(self.graph)
         # What is saved of a tensor that is not plain escapes the survey.
         is_known = FOREIGN not in self.graph.obstacles
@@ -69,9 +73,20 @@ class OpPlanner:
         return self._measured(self._search.plain, measured_bytes)
 
     def _measured(self, outcome: Outcome, known_bytes: int | None = None) -> CheckpointPlan:
+        outcome = pruned(self._search.layout, outcome)
+        try:
+            return self._tried(outcome, known_bytes)
+        except CheckpointError:
+            # TorchScript or an extension has written over what a recipe reads.
+            if not self._is_lean:
+                raise
+        self._is_lean = False
+        return self._tried(outcome, known_bytes)
+
+    def _tried(self, outcome: Outcome, known_bytes: int | None) -> CheckpointPlan:
         graph = self.graph
         return self._dry_run.measured_plan(
-            instructions_for(graph, outcome),
+            instructions_for(graph, outcome, self._is_lean),
             known_bytes,
             method="ops",
             predicted_peak_bytes=outcome.peak_bytes,
@@ -88,15 +103,25 @@ def _search_on(graph: Graph) -> Search:
     return Search(Layout(graph))
 
 
-def instructions_for(graph: Graph, outcome: Outcome) -> Instructions:
+def instructions_for(graph: Graph, outcome: Outcome, is_lean: bool = False) -> Instructions:
     if len(outcome.runs) == len(graph.nodes):
         return Instructions()
+    taped = {node.module for node, drops in zip(graph.nodes, outcome.drops, strict=True) if drops}
+    called = [OUTSIDE, *graph.returns, *(node.module for node in graph.nodes)]
+    quiet = dict.fromkeys(path for path in called if is_lean and path not in taped)
+    # The tape counts only the ops that it follows.
+    counts = list(accumulate(node.module not in quiet for node in graph.nodes))
     ops: dict[str, dict[str, list[tuple[int, int]]]] = {}
     for index, (node, drops) in enumerate(zip(graph.nodes, outcome.drops, strict=True)):
-        choice = (drops, node.rank - index if drops else 0)
+        choice = (drops, counts[node.rank] - counts[index] if drops else 0)
         ops.setdefault(node.module, {}).setdefault(node.op, []).append(choice)
     # Where something writes unseen, only the ops that were surveyed are known to be safe.
-    return Instructions(ops=ops, stretch_bytes=None if graph.obstacles else outcome.peak_bytes // 8)
+    stretch_bytes = None if graph.obstacles else outcome.peak_bytes // 8
+    saves = zip(graph.savers, graph.saves, strict=True)
+    saving = {path for path, value in saves if path in quiet and outcome.drops[graph.makers[value]]}
+    return Instructions(
+        ops=ops, stretch_bytes=stretch_bytes, quiet=list(quiet), saving=sorted(saving)
+    )
 
 
 def _by_module(graph: Graph, outcome: Outcome) -> list[ModulePlan]:

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from gradcost.engine.measure import watcher
+from gradcost.engine.measure.collector import collector_paused
 from gradcost.engine.measure.recorder.allocations import Allocations
 from gradcost.engine.measure.recorder.live_tensors import nodes_behind
 from gradcost.engine.models.workload import one_number
 from gradcost.engine.techniques.checkpoint.heap import Heap
 from gradcost.engine.techniques.checkpoint.plan import CheckpointPlan, Follower, Instructions
 from gradcost.engine.techniques.checkpoint.planner.graph import Graph
+from gradcost.engine.techniques.checkpoint.probe import Probe
 from gradcost.engine.techniques.checkpoint.runtime import private
 from gradcost.engine.techniques.checkpoint.runtime.tape import Choices, Tape
 from gradcost.engine.techniques.checkpoint.state import State
@@ -78,23 +80,23 @@ class DryRun:
     def largest_forward(self) -> Graph:
         """A dry survey of the largest of a few steps. Later runs start from its state."""
         outlines: list[object] = []
-        largest = None
+        most_bytes = 0
         while len(outlines) < (_MOST_PROBES if self.steps_differ else _PROBES):
             rewind = self.state.saved()
-            graph = self._surveyed(None)
-            outlines.append(graph.outline())
+            probe = self._probed()
+            outlines.append(probe.outline)
             # A first step also fills caches. So it is not compared, and on a tie it loses.
             self.steps_differ |= len(outlines) > 2 and outlines[-1] != outlines[-2]
-            if largest is None or graph.saved_bytes >= largest.saved_bytes:
-                largest, self._rewind = graph, rewind
-        assert largest is not None
-        return largest
+            if probe.saved_bytes >= most_bytes:
+                most_bytes, self._rewind = probe.saved_bytes, rewind
+        self._rewind()
+        return self._surveyed(None)
 
     def find_writes(self) -> set[str]:
         """For runs that no planner precedes, so that they can be undone. Gives the ops' names."""
         # A fault of the model's own comes up again.
         with suppress(Exception):
-            return {node.op for node in self._surveyed(None).nodes}
+            return {op for _, op, _ in self._probed().outline}
         with suppress(Exception):
             self.forward(self.state.watching)
         return set()
@@ -136,6 +138,12 @@ class DryRun:
             for loss in self._losses:
                 self._differentiate(loss, around)
         return allocations.peak_bytes
+
+    def _probed(self) -> Probe:
+        probe = Probe(self.paths, self.state, self.heap)
+        with collector_paused(), self._cleared():
+            _forward(self._losses[-1], probe.running, self._finish)
+        return probe
 
     def _surveyed(self, choices: Choices | None) -> Graph:
         allocations: Allocations[Mark] = Allocations(self.state.device)

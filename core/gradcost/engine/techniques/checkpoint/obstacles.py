@@ -1,7 +1,7 @@
 """Tell beforehand whether following a forward pass op by op would change it."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import NoReturn
 
@@ -13,7 +13,8 @@ from gradcost.engine.measure.recorder.private import without_torch_function
 from gradcost.engine.models.workload import tensors_in
 from gradcost.engine.ops import estimating
 from gradcost.engine.techniques.checkpoint.runtime import private
-from gradcost.engine.techniques.checkpoint.runtime.tape import Choices, Tape
+from gradcost.engine.techniques.checkpoint.runtime.lean import tape_for
+from gradcost.engine.techniques.checkpoint.runtime.tape import Choices
 from gradcost.engine.techniques.checkpoint.runtime.values import bytes_of
 
 DIFFERENTIATES = "the forward pass takes gradients itself"
@@ -27,13 +28,21 @@ class UnsupportedError(Exception):
     """The step cannot be planned op by op. The message says why."""
 
 
-def refuse_if_changed_by_a_tape(model: nn.Module, forward: Callable[[], Tensor]) -> None:
-    """Under any dispatch mode, compiled code is skipped and a few ops take another path."""
+def bears_a_lean_tape(model: nn.Module, forward: Callable[[], Tensor]) -> bool:
+    """Raises if it bears none at all.
+
+    Under any dispatch mode, compiled code is skipped and a few ops take another path. So do torch's
+    transformer layers under the lean tape's function mode.
+    """
     results = partial(_results, model, forward)
-    plain = results(taped=False)
+    plain = results(None)
+    with suppress(Exception):
+        if plain == results(Choices({}, None, frozenset())):
+            return True
     # Results that differ by themselves tell nothing.
-    if plain != results(taped=True) and plain == results(taped=False):
+    if plain != results(Choices({}, None)) and plain == results(None):
         raise UnsupportedError("the forward pass gives other bits when it is followed op by op")
+    return False
 
 
 def fingerprint_of(storage: torch.UntypedStorage) -> int:
@@ -48,7 +57,7 @@ def fingerprint_of(storage: torch.UntypedStorage) -> int:
         return hash((sample.sum().item(), *content[whole:].tolist()))
 
 
-def _results(model: nn.Module, forward: Callable[[], Tensor], taped: bool) -> list[int]:
+def _results(model: nn.Module, forward: Callable[[], Tensor], choices: Choices | None) -> list[int]:
     """Fingerprints of the model's outputs and of the loss, from a pass that saves nothing."""
     prints: list[int] = []
 
@@ -62,8 +71,8 @@ def _results(model: nn.Module, forward: Callable[[], Tensor], taped: bool) -> li
                 )
 
     with ExitStack() as stack:
-        if taped:
-            stack.enter_context(Tape(Choices({}, None), {}).running())
+        if choices is not None:
+            stack.enter_context(tape_for(choices, {}).running())
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, _refuse))
         if not isinstance(model, torch.jit.ScriptModule):
             stack.enter_context(model.register_forward_hook(note))

@@ -15,7 +15,8 @@ from torch import nn
 from gradcost.engine.measure.recorder.devices import device_for
 from gradcost.engine.techniques.checkpoint.blocks import checkpointed, switched_on
 from gradcost.engine.techniques.checkpoint.heap import Heap
-from gradcost.engine.techniques.checkpoint.runtime.tape import OUTSIDE, Choices, Tape
+from gradcost.engine.techniques.checkpoint.runtime.lean import tape_for
+from gradcost.engine.techniques.checkpoint.runtime.tape import OUTSIDE, Choices
 from gradcost.errors import CheckpointError
 from gradcost.profile import CheckpointSummary, Value
 from gradcost.report.strategies.checkpoint import plan_text
@@ -34,10 +35,16 @@ class Instructions(Value):
     blocks: list[str] = []
     # Modules of Hugging Face's whose own `gradient_checkpointing` is turned on.
     switches: Annotated[list[str], Field(exclude_if=lambda paths: not paths)] = []
+    # Modules of which nothing is dropped, and in which the tape is off.
+    quiet: Annotated[list[str], Field(exclude_if=lambda paths: not paths)] = []
+    # Those of them that save for backward what another module has dropped.
+    saving: Annotated[list[str], Field(exclude_if=lambda paths: not paths)] = []
 
     def choices(self) -> Choices:
-        by_key = {(path, op): calls for path, ops in self.ops.items() for op, calls in ops.items()}
-        return Choices(by_key, self.stretch_bytes)
+        quiet = frozenset(self.quiet)
+        taped = ((path, ops) for path, ops in self.ops.items() if path not in quiet)
+        by_key = {(path, op): calls for path, ops in taped for op, calls in ops.items()}
+        return Choices(by_key, self.stretch_bytes, quiet or None, frozenset(self.saving))
 
 
 class Follower:
@@ -61,7 +68,7 @@ class Follower:
         if not torch.is_grad_enabled():
             return nullcontext()
         if self._choices.ops:
-            return Tape(self._choices, self._paths).running()
+            return tape_for(self._choices, self._paths).running()
         return switched_on(self._switches) if self._switches else checkpointed(self._blocks)
 
 

@@ -36,6 +36,9 @@ from gradcost.engine.techniques.checkpoint.runtime.values import is_side_output
 from gradcost.engine.techniques.checkpoint.state import State
 from gradcost.engine.techniques.checkpoint.timeline import Mark, Span, ours
 
+# Following an op and its views with the tape, as a share of calling an op a second time.
+_TOLL = 0.4
+
 
 class _Save:
     __slots__ = ("index", "mark", "saved")
@@ -58,7 +61,7 @@ class Survey(Tape):
         heap: Heap,
     ) -> None:
         super().__init__(choices or Choices({}, None), paths)
-        self.graph = Graph()
+        self.graph = Graph(toll_seconds=_TOLL * seconds_of("alias", (), (), kind_of(state.device)))
         self._is_dry = choices is None
         self._paths, self._state, self._device, self._heap = paths, state, state.device, heap
         self._saved_bytes = 0
@@ -89,6 +92,7 @@ class Survey(Tape):
         elif cell := self._read(tensor):
             index = len(self._saved_cells)
             self._saved_cells.append(cell)
+            self.graph.savers.append(self.places.path)
             self._saved_bytes += self.graph.sizes[cell.value]
             self._heap.expect(self._saved_bytes)
             if cell.is_blank:

@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
+# Putting the tape on for a module and taking it off again costs as much as following so many ops.
+MODULE_TOLLS = 4
+
 
 class Happening(IntEnum):
     # The subject is a node.
@@ -58,19 +61,19 @@ class Graph:
     makers: list[int] = field(default_factory=list)
     # By save: the value that autograd saved.
     saves: list[int] = field(default_factory=list)
+    # By save: the module that was running.
+    savers: list[str] = field(default_factory=list)
     forward: list[Event] = field(default_factory=list)
     backward: list[Event] = field(default_factory=list)
     # The bytes that no plan changes, at most before the first event.
     opening_bytes: int = 0
     forward_seconds: float = 0.0
+    # What each op of a module costs once any of them is dropped, since the tape then follows all.
+    toll_seconds: float = 0.0
     # The values that each module returned.
     returns: dict[str, list[int]] = field(default_factory=dict)
     # Why some values cannot be dropped, in words.
     obstacles: set[str] = field(default_factory=set)
-
-    @property
-    def saved_bytes(self) -> int:
-        return sum(self.sizes[value] for value in set(self.saves))
 
     def outline(self) -> object:
         """Equal for two passes that ran the same ops on the same sizes."""

@@ -3,15 +3,23 @@
 from functools import cached_property
 from math import isfinite
 
+from gradcost.engine.techniques.checkpoint.planner.graph import MODULE_TOLLS
 from gradcost.engine.techniques.checkpoint.planner.layout import Layout
 from gradcost.engine.techniques.checkpoint.planner.nested import Nested
 from gradcost.engine.techniques.checkpoint.planner.refine import refine
+from gradcost.engine.techniques.checkpoint.planner.repeats import Repeats
 from gradcost.engine.techniques.checkpoint.planner.segments import Segments
 from gradcost.engine.techniques.checkpoint.planner.simulate import KEEP, Outcome, simulate
 
 # The last few bytes would cost time that grows with the square of the model's depth.
 MOST_EXTRA_FORWARDS = 10
 _SEEDS = 6
+# Beyond so many ops, the search tries fewer plans.
+_MANY_OPS = 1000
+# The plans of repeated blocks stand alone if those are this much of the step, and if the budget is
+# this far above their lowest peak. Nearer to it, dropping the blocks' outputs starts to pay.
+_MOSTLY = 0.8
+_AMPLE = 1.25
 
 
 class Search:
@@ -20,6 +28,12 @@ class Search:
         self.plain = simulate(layout, [KEEP] * len(layout.graph.nodes))
         self._segments = Segments(layout)
         self._most_seconds = MOST_EXTRA_FORWARDS * layout.graph.forward_seconds
+        self._is_large = len(layout.graph.nodes) > _MANY_OPS
+
+    @property
+    def frugal(self) -> Outcome:
+        """About as low as `once`, and found sooner."""
+        return self._segments.lowest(is_rough=True) if self._is_large else self.once
 
     @cached_property
     def once(self) -> Outcome:
@@ -35,6 +49,26 @@ class Search:
         """Plans with room to spare are seeds too: their room may be put to better use."""
         if self.plain.peak_bytes <= budget_bytes:
             return self.plain
+        repeats, plans = self._repeats, []
+        if repeats.repeated_ops and (plan := repeats.within(budget_bytes, self.plain)):
+            plans.append(refine(self.layout, plan, budget_bytes, by_area=False))
+            is_mostly = repeats.repeated_ops >= _MOSTLY * len(self.layout.graph.nodes)
+            if self._is_large and is_mostly and budget_bytes >= _AMPLE * repeats.lowest.peak_bytes:
+                return plans[0]
+        plans += filter(None, [self._from_seeds(budget_bytes)])
+        return min(plans, key=self._with_tolls, default=None)
+
+    @cached_property
+    def _repeats(self) -> Repeats:
+        return Repeats(self.layout)
+
+    def _with_tolls(self, plan: Outcome) -> float:
+        graph = self.layout.graph
+        taped = {graph.nodes[run.node].module for run in plan.runs[len(graph.nodes) :]}
+        followed = sum(node.module in taped for node in graph.nodes) + MODULE_TOLLS * len(taped)
+        return plan.recompute_seconds + followed * graph.toll_seconds
+
+    def _from_seeds(self, budget_bytes: int) -> Outcome | None:
         once_bytes = self.once.peak_bytes
         seeds = [self.once, *self._nested_seeds(budget_bytes)]
         if once_bytes <= budget_bytes:

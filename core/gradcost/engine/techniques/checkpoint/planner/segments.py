@@ -64,9 +64,10 @@ class Segments:
             start = earlier[start]
         return cuts[::-1]
 
-    def least_bytes(self) -> int:
+    def least_bytes(self, parts: int = 500) -> int:
+        """To within one part in so many."""
         low, high = 0, max(*self._backward_bytes, *self._replay_bytes)
-        while high - low > high // 500 + 1:
+        while high - low > high // parts + 1:
             middle = (low + high) // 2
             low, high = (middle, high) if self.cuts_within(middle) is None else (low, middle)
         return high
@@ -82,9 +83,9 @@ class Segments:
                 plans.append(simulate(self._layout, self._horizons(cuts, keep_last=False)))
         return plans
 
-    def lowest(self) -> Outcome:
-        least_bytes = self.least_bytes()
-        plans = self.plans(least_bytes * slack for slack in _SLACKS)
+    def lowest(self, is_rough: bool = False) -> Outcome:
+        least_bytes = self.least_bytes(20) if is_rough else self.least_bytes()
+        plans = self.plans(least_bytes * slack for slack in _SLACKS[: 1 if is_rough else None])
         return min(plans, key=lambda plan: (plan.peak_bytes, plan.recompute_seconds))
 
     def _horizons(self, cuts: tuple[int, ...], keep_last: bool) -> list[int]:

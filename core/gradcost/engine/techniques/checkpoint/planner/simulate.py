@@ -48,6 +48,18 @@ def simulate(layout: Layout, horizons: list[int]) -> Outcome:
     return _Simulation(layout, horizons).outcome()
 
 
+def pruned(layout: Layout, plan: Outcome) -> Outcome:
+    """Without the recipes that never run. Writing one takes longer than a small op does."""
+    graph = layout.graph
+    used = {run.node for run in plan.runs[len(graph.nodes) :]}
+    used.update(graph.makers[value] for value in graph.saves)
+    if all(index in used for index, drops in enumerate(plan.drops) if drops):
+        return plan
+    trial = simulate(layout, [h if i in used else KEEP for i, h in enumerate(plan.horizons)])
+    is_as_good = trial.peak_bytes <= plan.peak_bytes and len(trial.runs) <= len(plan.runs)
+    return trial if is_as_good else plan
+
+
 class _Simulation:
     def __init__(self, layout: Layout, horizons: list[int]) -> None:
         self._layout, self._graph, self._horizons = layout, layout.graph, horizons

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -20,6 +21,9 @@ _VERSIONING = _C.DispatchKey.ADInplaceOrView
 
 # Changes when this thread starts or leaves a backward pass.
 backward_pass = _C._current_graph_task_id
+mode_count = _C._len_torch_dispatch_stack
+push_mode = _C._push_on_torch_dispatch_stack
+pop_mode = partial(_C._pop_torch_dispatch_stack, None)
 without_modes = _C._DisableTorchDispatch
 set_grad_enabled = _C._set_grad_enabled
 is_functorch_wrapper = _C._functorch.is_functorch_wrapped_tensor
@@ -30,6 +34,12 @@ COPIERS = ("__getstate__", "__deepcopy__", "_replicate_for_data_parallel")
 
 _CLASSES = (Tensor, torch.nn.Parameter)
 _plain_keys: dict[int, bool] = {}
+
+
+def pack_hook() -> object:
+    """That of the innermost `saved_tensors_hooks`, or None."""
+    hooks = _C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks and hooks[0]
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -28,7 +28,8 @@ def pack(storages: Storages, tensor: Tensor) -> Saved:
         return tensor.detach(), version, None, None
     slot = storages.dropped.get(id(storage))
     if slot is not None and (
-        slot.value.is_blank or not (storage.resizable() and private.is_plain(tensor))
+        slot.value.is_blank
+        or not (storages.is_intact(slot, tensor, storage) and private.is_plain(tensor))
     ):
         storages.keep(tensor)
         slot = None

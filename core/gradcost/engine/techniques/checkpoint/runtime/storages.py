@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from gradcost.engine.measure.recorder.private import dense_parts
+from gradcost.engine.ops.private import version_of
 from gradcost.engine.techniques.checkpoint.runtime import private
 from gradcost.engine.techniques.checkpoint.runtime.values import Value, bytes_of, copy_of
 
@@ -18,10 +19,12 @@ class Slot(weakref.ref):  # type: ignore[type-arg]
     is made to a tensor after it was saved.
     """
 
-    __slots__ = ("key", "value")
+    __slots__ = ("key", "value", "writes")
 
     key: int
     value: Value
+    # The writes in place that the tape has seen.
+    writes: int
 
 
 class Storages:
@@ -29,6 +32,8 @@ class Storages:
 
     def __init__(self) -> None:
         self.dropped: dict[int, Slot] = {}
+        # Set where the tape is not on for every op.
+        self.checks_versions = False
         # Storages that some recipe reads, and that must be copied before they are written.
         self._held: dict[int, weakref.ref[Value]] = {}
         # Storages that were written outside any graph, as a module's own are.
@@ -38,8 +43,17 @@ class Storages:
         slot = self.dropped.get(id(storage))
         if slot is None:
             slot = self.dropped[id(storage)] = Slot(storage, self._forget)
-            slot.key = id(storage)
+            slot.key, slot.writes = id(storage), 0
+        else:
+            slot.writes += 1
         slot.value = value
+
+    def is_intact(self, slot: Slot, tensor: Tensor, storage: torch.UntypedStorage) -> bool:
+        """Whether the storage is sure to hold what its recipe makes."""
+        if self.checks_versions and version_of(tensor) > slot.writes:
+            return False
+        # `numpy()` forbids resizing, and NumPy can write unseen.
+        return storage.resizable()
 
     def knows(self, storage: torch.UntypedStorage) -> bool:
         """Whether a recipe's result lies in one of its inputs, and so is no new value."""
@@ -50,8 +64,7 @@ class Storages:
         """The value that a recipe takes as its input."""
         slot = self.dropped.get(id(storage))
         if slot is not None:
-            # `numpy()` forbids resizing, and NumPy can write unseen.
-            if storage.resizable():
+            if self.is_intact(slot, tensor, storage):
                 return slot.value
             self.keep(tensor)
         reference = self._held.get(id(storage))

@@ -9,7 +9,7 @@ This runs for every op of every step, so it is kept lean.
 
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
@@ -37,6 +37,10 @@ class Choices(NamedTuple):
     ops: Mapping[tuple[str, str], Sequence[Choice]]
     # Ops that the plan has not seen are dropped in stretches of this size. None keeps them.
     stretch_bytes: int | None
+    # The modules in which the tape is taken off. None leaves it on throughout.
+    quiet: frozenset[str] | None = None
+    # Those of them that save a dropped value. In the others, autograd saves by itself.
+    saving: frozenset[str] = frozenset()
 
 
 class _Places:
@@ -44,6 +48,7 @@ class _Places:
 
     def __init__(self, paths: Mapping[nn.Module, str]) -> None:
         self.path = OUTSIDE
+        self.on_move: Callable[[str], None] | None = None
         self._paths = {id(module): path for module, path in paths.items()}
         self._around: list[str] = []
         self._thread = threading.get_ident()
@@ -55,10 +60,14 @@ class _Places:
         if threading.get_ident() == self._thread:
             self._around.append(self.path)
             self.path = self._paths.get(id(module), self.path)
+            if self.on_move:
+                self.on_move(self.path)
 
     def _leave(self, *_: Any) -> None:
         if self._around and threading.get_ident() == self._thread:
             self.path = self._around.pop()
+            if self.on_move:
+                self.on_move(self.path)
 
 
 class Tape(EagerMode):
@@ -77,7 +86,7 @@ class Tape(EagerMode):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        hooks = torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack)
+        self._hooks = hooks = torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack)
         self._is_running = True
         try:
             # Compiled code writes unseen. And dynamo, if it met the tape, would give up for good.
@@ -87,6 +96,7 @@ class Tape(EagerMode):
             self._is_running = False
             self._storages.close(self._modules)
             self._cursors.clear()
+            del self._hooks
 
     def pack(self, tensor: Tensor) -> Any:
         return saved.pack(self._storages, tensor)
@@ -140,7 +150,7 @@ class Tape(EagerMode):
                 storages.before_write(tensor)
             written = []
         recipe = None
-        if op.can_repeat(args, kwargs) and all(map(self._is_dropped, written)):
+        if op.can_repeat(args, kwargs) and (not written or all(map(self._is_dropped, written))):
             recipe = recipes.draft(op, args, kwargs, written, storages)
         if recipe is None:
             return self._kept(op, args, kwargs)
@@ -160,8 +170,8 @@ class Tape(EagerMode):
         """An op that writes to a kept storage is kept: dropping it would save nothing."""
         if not private.is_plain(tensor):
             return False
-        storage = tensor.untyped_storage()
-        return id(storage) in self._storages.dropped and storage.resizable()
+        slot = self._storages.dropped.get(id(storage := tensor.untyped_storage()))
+        return slot is not None and self._storages.is_intact(slot, tensor, storage)
 
     def _name_outputs(self, recipe: Recipe, op: Op, result: Any, written: list[Tensor]) -> None:
         storages = self._storages
@@ -173,7 +183,16 @@ class Tape(EagerMode):
             storages.drop(storage, value)
         if written and result is written[0]:
             return
-        results = [result] if type(result) is Tensor else list(leaves(result, Tensor))
+        if type(result) is Tensor:
+            # Most ops end here.
+            if private.is_plain(result):
+                storage = result.untyped_storage()
+                if storage.nbytes() and not storages.knows(storage):
+                    value = Value(recipe, op.is_blank)
+                    recipe.outputs.append((0, weakref.ref(value)))
+                    storages.drop(storage, value)
+            return
+        results = list(leaves(result, Tensor))
         made = [(at, t.untyped_storage()) for at, t in enumerate(results) if private.is_plain(t)]
         largest_bytes = max([storage.nbytes() for _, storage in made], default=0)
         for place, storage in made:

@@ -1,0 +1,138 @@
+"""Take the tape off in the modules of which a plan drops nothing.
+
+A dispatch mode costs every op a trip through Python, even if it does nothing. Yet of a kept op the
+tape needs to know only whether it writes, since a recipe may read what it writes over. A function
+mode tells that for a quarter of the cost, and puts the tape back on for each call that may write.
+
+TorchScript and extensions pass no function mode. Their writes show in the tensors' versions.
+"""
+
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import lru_cache
+from types import BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from gradcost.engine.techniques.checkpoint.runtime import private
+from gradcost.engine.techniques.checkpoint.runtime.ops import Arguments, Keywords, Op
+from gradcost.engine.techniques.checkpoint.runtime.tape import OUTSIDE, Choices, Tape
+
+_IN_CPP = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
+_OPERATORS = {"__get__", "__getitem__", "__and__", "__or__", "__invert__", "__eq__", "__bool__"}
+# These write although their names do not end in an underscore.
+_WRITERS = ("batch_norm", "instance_norm", "fake_quant", "rrelu")
+# Common functions that are written in Python, and that write only if `inplace` is set.
+_READERS = {
+    *(functional.dropout, functional.relu, functional.silu, functional.leaky_relu),
+    *(functional.layer_norm, functional.group_norm, functional.rms_norm, functional.softmax),
+    *(functional.pad, torch.einsum, Tensor.split, Tensor.__pow__, Tensor.__rsub__),
+}
+
+
+def tape_for(choices: Choices, paths: Mapping[nn.Module, str]) -> Tape:
+    return Tape(choices, paths) if choices.quiet is None else LeanTape(choices, paths)
+
+
+class LeanTape(Tape):
+    def __init__(self, choices: Choices, paths: Mapping[nn.Module, str]) -> None:
+        super().__init__(choices, paths)
+        self._storages.checks_versions = True
+        self._quiet = choices.quiet or frozenset()
+        self._bare = self._quiet - choices.saving
+        self._thread = threading.get_ident()
+        self._is_on = self._is_held_on = self._has_hooks = True
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        self._depth = private.mode_count()
+        if private.pack_hook() is not None:
+            # The hooks of a block around the plan would take over.
+            self._bare = frozenset()
+        with super().running(), _Writes(self):
+            try:
+                self._is_held_on, self.places.on_move = False, self._on_move
+                self._on_move(OUTSIDE)
+                yield
+            finally:
+                self._is_held_on, self.places.on_move = True, None
+                self._switch(True)
+                self._switch_hooks(True)
+
+    def run(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
+        if self.places.path in self._quiet:
+            return self._kept(op, args, kwargs)
+        return super().run(op, args, kwargs)
+
+    def call_taped(self, function: Any, args: Arguments, kwargs: Keywords) -> Any:
+        """The function mode is off until it returns, also in any module that it calls."""
+        if self._is_held_on or threading.get_ident() != self._thread:
+            return function(*args, **kwargs)
+        was_on, self._is_held_on = self._is_on, True
+        self._switch(True)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._is_held_on = False
+            self._switch(was_on)
+
+    def _on_move(self, path: str) -> None:
+        if not self._is_held_on:
+            if (path in self._quiet) is self._is_on:
+                self._switch(not self._is_on)
+            if (path in self._bare) is self._has_hooks:
+                self._switch_hooks(not self._has_hooks)
+
+    def _switch_hooks(self, on: bool) -> None:
+        """Unless the model has hooks of its own in force, which come first."""
+        if on != self._has_hooks and private.pack_hook() is (None if on else self._hooks.pack_hook):
+            self._has_hooks = on
+            if on:
+                self._hooks.__enter__()
+            else:
+                self._hooks.__exit__()
+
+    def _switch(self, on: bool) -> None:
+        """It stays below the modes that the model has entered, and so sees the ops that ran."""
+        if on != self._is_on:
+            self._is_on = on
+            above = [
+                private.pop_mode() for _ in range(private.mode_count() - self._depth - (not on))
+            ]
+            if on:
+                private.push_mode(self)
+            else:
+                private.pop_mode()
+            while above:
+                private.push_mode(above.pop())
+
+
+class _Writes(TorchFunctionMode):
+    def __init__(self, tape: LeanTape) -> None:
+        super().__init__()
+        self._tape = tape
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Arguments = (), kwargs: Keywords | None = None
+    ) -> Any:
+        if not _only_reads(func):
+            return self._tape.call_taped(func, args, kwargs or {})
+        if not kwargs:
+            return func(*args)
+        if kwargs.get("out") is None and not kwargs.get("inplace"):
+            return func(*args, **kwargs)
+        return self._tape.call_taped(func, args, kwargs)
+
+
+@lru_cache(maxsize=4096)
+def _only_reads(function: Any) -> bool:
+    name = getattr(function, "__name__", "")
+    if name in _OPERATORS or function in _READERS:
+        return True
+    is_marked = name.startswith("_") or name.endswith("_") or any(w in name for w in _WRITERS)
+    return isinstance(function, _IN_CPP) and not is_marked
