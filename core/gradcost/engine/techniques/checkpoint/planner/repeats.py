@@ -8,7 +8,7 @@ output. All blocks climb their ladders at one price, the earliest block first, u
 import re
 from collections import Counter
 from collections.abc import Iterator
-from functools import cache, cached_property
+from functools import cache
 from itertools import groupby, pairwise
 from math import inf
 from typing import NamedTuple
@@ -83,7 +83,7 @@ class Repeats:
     def within(self, budget_bytes: int, plain: Outcome) -> Outcome | None:
         """With as few climbs as will do."""
         low, high = 0, len(self._climbs)
-        best = self.lowest
+        best = self._after(high)
         if best.peak_bytes > budget_bytes:
             return None
         count, excess_bytes = 0, plain.peak_bytes - budget_bytes
@@ -99,10 +99,6 @@ class Repeats:
             else:
                 high, best = count, plan
         return best
-
-    @cached_property
-    def lowest(self) -> Outcome:
-        return self._after(len(self._climbs))
 
     def _count_for(self, count: int, excess_bytes: int) -> int:
         while excess_bytes > 0 and count < len(self._climbs):

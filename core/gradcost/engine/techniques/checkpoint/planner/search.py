@@ -16,10 +16,8 @@ MOST_EXTRA_FORWARDS = 10
 _SEEDS = 6
 # Beyond so many ops, the search tries fewer plans.
 _MANY_OPS = 1000
-# The plans of repeated blocks stand alone if those are this much of the step, and if the budget is
-# this far above their lowest peak. Nearer to it, dropping the blocks' outputs starts to pay.
+# If repeated blocks are then this much of the step, their plan is the only one that is tried.
 _MOSTLY = 0.8
-_AMPLE = 1.25
 
 
 class Search:
@@ -53,7 +51,7 @@ class Search:
         if repeats.repeated_ops and (plan := repeats.within(budget_bytes, self.plain)):
             plans.append(refine(self.layout, plan, budget_bytes, by_area=False))
             is_mostly = repeats.repeated_ops >= _MOSTLY * len(self.layout.graph.nodes)
-            if self._is_large and is_mostly and budget_bytes >= _AMPLE * repeats.lowest.peak_bytes:
+            if self._is_large and is_mostly:
                 return plans[0]
         plans += filter(None, [self._from_seeds(budget_bytes)])
         return min(plans, key=self._with_tolls, default=None)
@@ -73,7 +71,7 @@ class Search:
         seeds = [self.once, *self._nested_seeds(budget_bytes)]
         if once_bytes <= budget_bytes:
             spare_bytes = budget_bytes - once_bytes
-            shares = (step / _SEEDS for step in range(_SEEDS + 1))
+            shares = [1] if self._is_large else [step / _SEEDS for step in range(_SEEDS + 1)]
             seeds += self._segments.plans(once_bytes + spare_bytes * share for share in shares)
         else:
             fitting = [plan for plan in self._ladder if plan.peak_bytes <= budget_bytes]
@@ -108,11 +106,14 @@ class Search:
         return [plan for plan in plans if plan.recompute_seconds <= self._most_seconds]
 
     def _refined(self, seeds: list[Outcome], budget_bytes: int) -> Outcome:
+        if self._is_large:
+            # The best plan nearly always comes from one of these two.
+            seeds = [min(seeds, key=_by_peak), min(seeds, key=_by_time)]
         distinct = {tuple(plan.drops): plan for plan in seeds}.values()
         plans = [
             refine(self.layout, plan, budget_bytes, by_area)
             for plan in distinct
-            for by_area in (False, True)
+            for by_area in ([False] if self._is_large else [False, True])
         ]
         return min(plans, key=_by_time)
 
