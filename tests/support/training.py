@@ -91,7 +91,7 @@ def plan_of(instructions, trainee):
     return gradcost.CheckpointPlan(instructions, None, trainee.model)
 
 
-def arbitrary_plan(make, seed, trainee):
+def arbitrary_plan(make, seed, trainee, is_lean=False):
     """Each op is dropped up to three times, and put off, at random."""
     dice, states = random.Random(seed), (torch.get_rng_state(), random.getstate())
     twin = Trainee(make)
@@ -104,4 +104,6 @@ def arbitrary_plan(make, seed, trainee):
 
     paths = [".", *dict(trainee.model.named_modules())]
     table = {path: {name: choices() for name in sorted(ops.names)} for path in paths}
-    return plan_of(Instructions(ops=table), trainee)
+    quiet = [path for path in paths if is_lean and dice.random() < 0.5]
+    saving = [path for path in quiet if dice.random() < 0.5]
+    return plan_of(Instructions(ops=table, quiet=quiet, saving=saving), trainee)

@@ -15,7 +15,7 @@ from gradcost.engine.techniques.checkpoint.planner.search import Search
 from gradcost.engine.techniques.checkpoint.planner.simulate import Outcome, pruned
 from gradcost.engine.techniques.checkpoint.runtime.tape import OUTSIDE
 from gradcost.engine.techniques.checkpoint.timeline import guess_backward, merged
-from gradcost.errors import CheckpointError, SpecError
+from gradcost.errors import SpecError
 from gradcost.profile import ModulePlan
 
 _MOST_TIGHTENINGS = 4
@@ -73,18 +73,7 @@ class OpPlanner:
         return self._measured(self._search.plain, measured_bytes)
 
     def _measured(self, outcome: Outcome, known_bytes: int | None = None) -> CheckpointPlan:
-        outcome = pruned(self._search.layout, outcome)
-        try:
-            return self._tried(outcome, known_bytes)
-        except CheckpointError:
-            # TorchScript or an extension has written over what a recipe reads.
-            if not self._is_lean:
-                raise
-        self._is_lean = False
-        return self._tried(outcome, known_bytes)
-
-    def _tried(self, outcome: Outcome, known_bytes: int | None) -> CheckpointPlan:
-        graph = self.graph
+        graph, outcome = self.graph, pruned(self._search.layout, outcome)
         return self._dry_run.measured_plan(
             instructions_for(graph, outcome, self._is_lean),
             known_bytes,

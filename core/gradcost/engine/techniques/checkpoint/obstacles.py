@@ -13,8 +13,8 @@ from gradcost.engine.measure.recorder.private import without_torch_function
 from gradcost.engine.models.workload import tensors_in
 from gradcost.engine.ops import estimating
 from gradcost.engine.techniques.checkpoint.runtime import private
-from gradcost.engine.techniques.checkpoint.runtime.lean import tape_for
-from gradcost.engine.techniques.checkpoint.runtime.tape import Choices
+from gradcost.engine.techniques.checkpoint.runtime.lean import Vetting
+from gradcost.engine.techniques.checkpoint.runtime.tape import Choices, Tape
 from gradcost.engine.techniques.checkpoint.runtime.values import bytes_of
 
 DIFFERENTIATES = "the forward pass takes gradients itself"
@@ -37,10 +37,10 @@ def bears_a_lean_tape(model: nn.Module, forward: Callable[[], Tensor]) -> bool:
     results = partial(_results, model, forward)
     plain = results(None)
     with suppress(Exception):
-        if plain == results(Choices({}, None, frozenset())):
-            return True
+        if plain == results(vetting := Vetting()):
+            return not vetting.misses_writes
     # Results that differ by themselves tell nothing.
-    if plain != results(Choices({}, None)) and plain == results(None):
+    if plain != results(Tape(Choices({}, None), {})) and plain == results(None):
         raise UnsupportedError("the forward pass gives other bits when it is followed op by op")
     return False
 
@@ -57,7 +57,7 @@ def fingerprint_of(storage: torch.UntypedStorage) -> int:
         return hash((sample.sum().item(), *content[whole:].tolist()))
 
 
-def _results(model: nn.Module, forward: Callable[[], Tensor], choices: Choices | None) -> list[int]:
+def _results(model: nn.Module, forward: Callable[[], Tensor], tape: Tape | None) -> list[int]:
     """Fingerprints of the model's outputs and of the loss, from a pass that saves nothing."""
     prints: list[int] = []
 
@@ -71,8 +71,8 @@ def _results(model: nn.Module, forward: Callable[[], Tensor], choices: Choices |
                 )
 
     with ExitStack() as stack:
-        if choices is not None:
-            stack.enter_context(tape_for(choices, {}).running())
+        if tape is not None:
+            stack.enter_context(tape.running())
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, _refuse))
         if not isinstance(model, torch.jit.ScriptModule):
             stack.enter_context(model.register_forward_hook(note))

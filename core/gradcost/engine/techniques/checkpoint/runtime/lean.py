@@ -4,7 +4,8 @@ A dispatch mode costs every op a trip through Python, even if it does nothing. Y
 tape needs to know only whether it writes, since a recipe may read what it writes over. A function
 mode tells that for a quarter of the cost, and puts the tape back on for each call that may write.
 
-TorchScript and extensions pass no function mode. Their writes show in the tensors' versions.
+TorchScript and extensions pass no function mode. A step in which they write gets no lean tape, and
+if they write only in a later one, that shows in the tensors' versions.
 """
 
 import threading
@@ -110,6 +111,21 @@ class LeanTape(Tape):
                 private.pop_mode()
             while above:
                 private.push_mode(above.pop())
+
+
+class Vetting(LeanTape):
+    """It stays on, and looks for writes that a lean tape would miss."""
+
+    misses_writes = False
+
+    def __init__(self) -> None:
+        super().__init__(Choices({}, None, frozenset()), {})
+
+    def run(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
+        # A function mode leaves the stack while it handles a call.
+        if op.writes and any(type(mode) is _Writes for mode in private.function_modes()):
+            self.misses_writes = True
+        return super().run(op, args, kwargs)
 
 
 class _Writes(TorchFunctionMode):

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import _get_current_function_mode_stack
 
 from gradcost.engine.measure.recorder.private import (
     buffers_of,
@@ -21,6 +22,7 @@ _VERSIONING = _C.DispatchKey.ADInplaceOrView
 
 # Changes when this thread starts or leaves a backward pass.
 backward_pass = _C._current_graph_task_id
+function_modes: Callable[[], list[object]] = _get_current_function_mode_stack
 mode_count = _C._len_torch_dispatch_stack
 push_mode = _C._push_on_torch_dispatch_stack
 pop_mode = partial(_C._pop_torch_dispatch_stack, None)
