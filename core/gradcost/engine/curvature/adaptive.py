@@ -30,13 +30,13 @@ from gradcost.spec.techniques.curvature import Curvature
 Around = Callable[[], AbstractContextManager[object]]
 
 # As shares of the curvature along the first gradient, so that the loss's scale does not matter.
-_FIRST_DAMPING, _LEAST_DAMPING, _MOST_DAMPING = 3e-6, 1e-7, 1e3
-_RAISE, _LOWER = 3.0, 1.5
-# The share of the loss that a step may add on the next batch.
-_MOST_HARM = 0.1
+_FIRST_DAMPING, _LEAST_DAMPING, _MOST_DAMPING = 1e-6, 1e-10, 1e3
+_LEAP, _NUDGE = 3.0, 2.0
+# Shares of the loss that a step adds on the next batch.
+_SOME_HARM, _MUCH_HARM = 0.01, 0.1
 # Where the blocks are right, the best step size is at least one over their number. In that unit:
 # below the first they are not to be trusted, and above the second the damping holds them back.
-_SHORT_STEP, _LONG_STEP = 0.02, 0.3
+_SHORT_STEP, _LONG_STEP = 0.02, 0.6
 # The next batch is another one, so the step size stays a little short of this batch's best.
 _AIM = 0.8
 _MOST_TRIALS = 8
@@ -81,7 +81,7 @@ class AdaptiveNewton:
             if not any(gradient.any() for gradient in gradients.values()):
                 return
             damping = self.damping or self._first_damping(passes, gradients)
-            found = directions_of(passes, damping, limits)
+            found = directions_of(passes, damping, limits._replace(is_loose=True))
             directions = {name: d for name, d in found.items() if isinstance(d, Tensor)}
             slope = sum(_dot(gradients[name], d) for name, d in directions.items())
             del gradients
@@ -98,8 +98,8 @@ class AdaptiveNewton:
                 )
                 if not best:
                     _assign(parameters, now.__getitem__)
-        did_harm = loss - earlier > _MOST_HARM * abs(earlier)
-        self.damping = self._next_damping(damping, 0 if did_harm else best * len(directions))
+        harm = (loss - earlier) / abs(earlier) if 0 < abs(earlier) < inf else 0
+        self.damping = self._next_damping(damping, harm, best * len(directions))
 
     def _first_damping(self, passes: Passes, gradients: dict[str, Tensor]) -> float:
         along = size = 0.0
@@ -125,12 +125,14 @@ class AdaptiveNewton:
         self.step_size = first
         return 0
 
-    def _next_damping(self, damping: float, step: float) -> float:
-        if step < _SHORT_STEP:
-            return min(damping * _RAISE, _MOST_DAMPING * self._scale)
-        if step > _LONG_STEP:
-            return max(damping / _LOWER, _LEAST_DAMPING * self._scale)
-        return damping
+    def _next_damping(self, damping: float, harm: float, step: float) -> float:
+        if step < _SHORT_STEP or harm > _MUCH_HARM:
+            damping *= _LEAP
+        elif harm > _SOME_HARM:
+            damping *= _NUDGE
+        elif step > _LONG_STEP:
+            damping /= _NUDGE
+        return min(max(damping, _LEAST_DAMPING * self._scale), _MOST_DAMPING * self._scale)
 
     @contextmanager
     def _trying(self, parameters: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:

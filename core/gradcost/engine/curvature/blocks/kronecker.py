@@ -6,6 +6,7 @@ entries, A is kept as those inputs: a root R with A = Rᵀ R.
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from math import sqrt
 
 import torch
 from torch import Tensor
@@ -14,9 +15,15 @@ from gradcost.engine.curvature.blocks.base import Block, Subject
 from gradcost.engine.curvature.blocks.dense import Dense
 from gradcost.engine.curvature.blocks.operator import rows_by_products
 from gradcost.engine.curvature.blocks.solvers import Limits, Outcome, conjugate_gradients
-from gradcost.engine.curvature.blocks.symmetric import eigen, is_regular, require_finite
+from gradcost.engine.curvature.blocks.symmetric import (
+    cholesky_solve,
+    eigen,
+    is_regular,
+    require_finite,
+)
 
 _SMALL_FACTOR = 64
+_MOST_FACTORED = 2048
 _ROWS_AN_ITERATION = 8
 
 
@@ -44,6 +51,8 @@ class Kronecker(Block):
             length = float(a @ a)
             change = rank_one_change(self.subject, self._outer, g @ a, length, damping, limits)
             return self._upright((g / damping).addr_(change, a))
+        if limits.is_loose and (direction := self._by_factors(g, damping)) is not None:
+            return direction
         return quickest(
             lambda: self._by_eigenvectors(g, damping, only_positive=True),
             partial(conjugate_gradients, self.times, g, damping),
@@ -67,6 +76,20 @@ class Kronecker(Block):
 
     def _upright(self, matrix: Tensor) -> Tensor:
         return matrix.T if self._is_transposed else matrix
+
+    def _by_factors(self, g: Tensor, damping: float) -> Tensor | None:
+        """Damp H and A each by itself (Martens and Grosse 2015, section 6.3)."""
+        outer, inner, name = self._outer, self._inner, self.subject.name
+        if max(len(outer), inner.shape[1]) > _MOST_FACTORED:
+            return None
+        inner = inner.T @ inner if self._is_root else inner
+        sizes = [float(factor.diagonal().mean()) for factor in (outer, inner)]
+        if not min(sizes) > 0:
+            return None
+        share = sqrt(damping / (sizes[0] * sizes[1]))
+        half = cholesky_solve(outer, 1, share * sizes[0], self._upright(g), name)
+        whole = None if half is None else cholesky_solve(inner, 1, share * sizes[1], half.T, name)
+        return None if whole is None else self._upright(whole.T)
 
     def _by_eigenvectors(self, g: Tensor, damping: float, only_positive: bool) -> Tensor | None:
         g = self._upright(g)

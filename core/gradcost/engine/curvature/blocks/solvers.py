@@ -16,6 +16,8 @@ class Limits(NamedTuple):
     # On the norm of the residual, as a share of that of b.
     tolerance: float
     iterations: int
+    # Whether a block may damp itself a little differently, where that makes its solve much cheaper.
+    is_loose: bool = False
 
 
 class Outcome(NamedTuple):

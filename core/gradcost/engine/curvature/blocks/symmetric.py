@@ -45,9 +45,9 @@ def cholesky_solve(
     torch.linalg.cholesky_ex(factor, out=(factor, failed))
     if failed or not is_regular(factor.diagonal().square()):
         return None
-    half = torch.linalg.solve_triangular(factor, b[:, None], upper=False)
+    half = torch.linalg.solve_triangular(factor, b.reshape(len(b), -1), upper=False)
     solution: Tensor = torch.linalg.solve_triangular(factor.T, half, upper=True)
-    return solution[:, 0]
+    return solution.reshape(b.shape)
 
 
 def _require_copies(count: int, matrix: Tensor, owner: str) -> None:
