@@ -20,8 +20,13 @@ import torch
 from benchmarks import yardstick
 from benchmarks.checkpoint_peers import Steps
 from benchmarks.workloads import built
+from gradcost.engine.techniques.checkpoint.by_ops import OpPlanner
+from gradcost.engine.techniques.checkpoint.dry_run import DryRun
+from gradcost.engine.techniques.checkpoint.planner.layout import Layout
+from gradcost.engine.techniques.checkpoint.planner.search import Search
 
 PARAMETER_BYTES = 10**6
+TINY = {"batch_size": 2, "width": 32, "seq_len": 32}
 ROUNDS = {"gpt2": 20, "resnet56": 25, "unet": 25}
 
 
@@ -106,6 +111,46 @@ def planning():
             )
 
 
+def small_ops():
+    steps = steps_of("gpt2", layers=48, **TINY)
+    plain = steps.plain()
+    ratios = []
+    for _ in range(3):
+        seconds = median(yardstick.cpu_rounds(plain, rounds=9)[0])
+        start = time.process_time()
+        plan = steps.plan(step_budget="60%")
+        ratios.append((time.process_time() - start) / seconds)
+    print(f"\nPlanning 48 layers of 32 takes {median(ratios):.0f} plain steps of {seconds:.3f} s.")
+    contenders = {
+        "plain": plain,
+        "every block": steps.by_block(),
+        "first half of the blocks": steps.by_block(0.5),
+        "gradcost, 60%": steps.under(lambda: plan),
+    }
+    rounds = yardstick.cpu_rounds(*contenders.values(), rounds=41)
+    print("| | Step peak | × plain | × every block |\n|---|---|---|---|")
+    for (title, step), times in zip(contenders.items(), rounds, strict=True):
+        cells = " | ".join(f"{yardstick.median_ratio(times, other):.2f}" for other in rounds[:2])
+        print(f"| {title} | {yardstick.step_peak_bytes(step) / 1e6:.1f} MB | {cells} |", flush=True)
+
+
+def search():
+    """The search alone, on the graph that the survey gave."""
+    print("\n| 200 layers | Ops | 60% | 30% | 20% | The lowest peak |\n|---|---|---|---|---|---|")
+    for name, arguments in (("gpt2", TINY), ("gpt", TINY), ("deep_mlp", {"width": 32})):
+        steps = steps_of(name, layers=200, **arguments)
+        dry_run = DryRun(steps.model, [steps.loss], torch.device("cpu"))
+        with dry_run.undone():
+            graph = OpPlanner(dry_run).graph
+        cells = []
+        for share in (0.6, 0.3, 0.2, 0):
+            start = time.process_time()
+            found = Search(Layout(graph))
+            assert found.within(int(share * found.plain.peak_bytes)) or found.lowest
+            cells.append(f"{time.process_time() - start:.1f} s")
+        print(f"| `{name}` | {len(graph.nodes):,} | {' | '.join(cells)} |", flush=True)
+
+
 def capped():
     print("\n| Capped at a third of the plain peak | Cap | Plain | Planned step peak | Check |")
     print("|---|---|---|---|---|")
@@ -131,7 +176,7 @@ def job(spec):
 
 
 if __name__ == "__main__":
-    parts = {"chains": chains, "models": models, "planning": planning, "capped": capped}
+    parts = {p.__name__: p for p in (chains, models, small_ops, planning, search, capped)}
     parser = argparse.ArgumentParser()
     parser.add_argument("parts", nargs="*", help=", ".join(parts))
     parser.add_argument("--plot", help="draw the models' figures to this file; needs matplotlib")

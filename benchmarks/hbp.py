@@ -3,6 +3,7 @@
 A time is the median, over rounds, of its ratio to the peer's in the same round.
 """
 
+import os
 import statistics
 import sys
 import time
@@ -146,6 +147,7 @@ def exact_products():
 
 
 if __name__ == "__main__":
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     torch.set_num_threads(1)
     parts = {
         part.__name__: part for part in (recursion, at_real_size, exact_products, shortest_specs)
