@@ -56,7 +56,8 @@ def by_kind(*sections: type[Section]) -> Callable[[object], object]:
         if isinstance(given, sections):
             return given
         if not isinstance(given, Mapping):
-            return kinds[spelled(given, kinds, "kind")].model_validate({})
+            kind = spelled(given, kinds, "kind")
+            return kinds[kind].model_validate({"kind": kind})
         if "kind" not in given:
             known = {key for section in sections for key in section.model_fields}
             refuse_unknown_keys(given, sorted(known))

@@ -212,11 +212,11 @@ def test_a_pass_on_the_output_of_a_waiting_one_changes_no_bit():
 
 def test_more_work_on_the_same_shapes_is_not_silent():
     model = Scored()
-    with gradcost.auto_checkpoint(model, step_budget="60%"):
-        model(batch(400), 1).backward()
-        model.zero_grad()
-        with pytest.warns(gradcost.BudgetWarning, match="computed more"):
-            model(batch(400), 3).backward()
+    with budget_warnings() as said, gradcost.auto_checkpoint(model, step_budget="60%"):
+        for rounds in (1, 1, 3):
+            model(batch(400), rounds).backward()
+            model.zero_grad()
+    assert len(said) == 1 and "computed more" in said[0]
 
 
 @pytest.mark.parametrize("aim", [{}, {"policy": "blocks"}, {"keep": ["3", "6"]}], ids=str)
@@ -335,3 +335,69 @@ def test_distributed_data_parallel_works_unless_the_ranks_must_agree(tmp_path):
             one_pass(model, batch(8))
     finally:
         torch.distributed.destroy_process_group()
+
+
+class Wrapping(nn.Module):
+    def __init__(self, finish):
+        super().__init__()
+        self.encoder, self.decoder, self.finish = network(blocks=1), network(), finish
+
+    def forward(self, x):
+        return self.finish(code := self.encoder(x), self.decoder(code))
+
+
+@pytest.mark.parametrize(
+    ("finish", "loss_of"),
+    [
+        (lambda code, y: (code.mean(), y), lambda output: output[0] + output[1].mean()),
+        (lambda _, y: torch.distributions.Normal(y, 1, False), lambda output: output.loc.mean()),
+    ],
+    ids=["a term first in a tuple", "a distribution"],
+)
+def test_all_outputs_are_planned_for_however_they_are_wrapped(finish, loss_of):
+    def run(model, x):
+        loss_of(model(x)).backward()
+
+    model, x = Wrapping(finish), batch(512)
+    budget_bytes = int(0.7 * plain_bytes(x, run, partial(Wrapping, finish)))
+    with gradcost.auto_checkpoint(model, step_budget=budget_bytes):
+        assert peak_bytes(model, partial(run, model, x)) <= budget_bytes
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+def test_a_recurrent_state_on_the_module_trains_alike(passes):
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cell, self.state = network(), 0
+
+        def forward(self, x):
+            self.state = self.cell(x + self.state)
+            return self.state
+
+    def train(model, optimizer):
+        for _ in range(2):
+            sum(model(batch(256)) for _ in range(passes)).mean().backward()
+            model.state = model.state.detach()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    with budget_warnings():
+        assert assert_trains_alike(Recurrent, train, step_budget="60%").plan.summary.recomputed_ops
+
+
+@pytest.mark.parametrize("change", ["create_graph", "retain_graph", "no_grad"])
+def test_a_loop_that_changes_its_ways_later_is_warned(change):
+    model, x = network(), batch(256)
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+    with budget_warnings() as said, gradcost.auto_checkpoint(model, step_budget="50%"):
+        for step in range(5):
+            loss = model(x).mean()
+            if step >= 2 and change == "no_grad":
+                torch.ones(10**6)
+            elif step >= 2:
+                torch.autograd.grad(loss, model[0].bias, **{change: True})
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert ("A step took" if change == "no_grad" else "has begun to use create_graph") in said[0]

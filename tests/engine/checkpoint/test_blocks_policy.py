@@ -76,6 +76,14 @@ def test_a_job_and_its_estimate_agree_under_blocks():
     assert real.memory.step_peak_bytes == estimate.memory.step_peak_bytes == peer_bytes
 
 
+def test_t5_passes_its_check_although_its_cache_changes_its_bits():
+    config = {"model_type": "t5", "num_layers": 2, "d_model": 32, "num_heads": 2, "d_kv": 8}
+    config |= {"d_ff": 64, "vocab_size": 200, "decoder_start_token_id": 0}
+    model = {"kind": "hf", "config": config, "seq_len": 64}
+    check = profile_of(model, strategy={"kind": "checkpoint", "policy": "blocks"}).check
+    assert (check.passed, check.max_error) == (True, 0)
+
+
 def checkpointing_itself(reentrant):
     workload = stack("batch norm", batch_size=256)
     model = workload["model"]

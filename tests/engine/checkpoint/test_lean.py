@@ -1,6 +1,6 @@
 """With the tape off in most modules, results are still those of plain autograd."""
 
-from functools import partial
+from functools import partial, reduce
 
 import pytest
 import torch
@@ -91,6 +91,54 @@ def test_planning_leaves_the_tape_on_where_a_write_passes_no_function_mode():
         make = writing(through_storage if write is None else lambda pair, w=write: w(pair[0]))
         plan = assert_trains_alike(make, lambda trainee: trainee.plan(policy="speed"))
         assert plan.summary.recomputed_ops and bool(plan.instructions.quiet) == is_lean
+
+
+def through_data(x: torch.Tensor) -> torch.Tensor:
+    return x.data.mul_(2)
+
+
+@pytest.mark.parametrize("way", ["script", "storage", "set"])
+def test_a_buffer_may_be_written_in_any_way_in_later_steps_only(way):
+    write = {
+        "script": torch.jit.script(through_data),
+        "storage": lambda b: b.untyped_storage().copy_(torch.rand(8).untyped_storage()),
+        "set": lambda b: b.set_(torch.rand(8)),
+    }[way]
+
+    class Shifting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear, self.later = nn.Linear(8, 8), Apply(lambda b: is_late and write(b))
+            self.shift = nn.Buffer(torch.ones(8))
+
+        def forward(self, x):
+            shifted = self.linear(x) + self.shift
+            self.later(self.shift)
+            return shifted.sin().sum()
+
+    def plan_early(trainee):
+        is_late.clear()
+        plan = trainee.plan(policy="speed")
+        is_late.append(True)
+        return plan
+
+    is_late = [True]
+    plan = assert_trains_alike(
+        lambda: {"model": Shifting(), "inputs": torch.randn(64, 8)}, plan_early
+    )
+    assert plan.summary.recomputed_ops
+
+
+def test_ops_that_a_quiet_module_has_gained_are_dropped_in_stretches():
+    counts = [0]
+    tail = Apply(lambda x: reduce(lambda y, _: y.sin(), range(counts[0]), x).sum())
+    blocks = [nn.Sequential(nn.Linear(32, 128), nn.GELU(), nn.Linear(128, 32)) for _ in range(8)]
+    model = nn.Sequential(*blocks, tail)
+    trainee = Trainee(lambda: {"model": model, "inputs": torch.randn(512, 32)})
+    plan = trainee.plan(step_budget="50%")
+    counts[0] = 400
+    assert "8" in plan.instructions.quiet
+    assert trainee.peak_bytes(plan) < trainee.peak_bytes() / 3
 
 
 class Halving(TorchDispatchMode):

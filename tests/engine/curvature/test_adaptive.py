@@ -46,6 +46,25 @@ def test_it_leaves_the_plateau_of_a_sigmoid_network_at_any_scale_of_the_loss(sca
     }
 
 
+@pytest.mark.parametrize(("dtype", "lr"), [(torch.bfloat16, 0.1), (torch.float32, 1e-9)])
+def test_a_gain_that_rounding_hides_does_not_stall_it(dtype, lr):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 4)).to(dtype)
+    (x, y), newton = quadrants(64), gradcost.NewtonCG(model, F.cross_entropy, lr, "auto")
+    assert [newton.step(x.to(dtype), y) for _ in range(60)][-1] < 0.05
+
+
+def test_it_chooses_again_when_the_model_changes():
+    model = sigmoids(nn.LayerNorm(16))
+    model[:2].requires_grad_(False)
+    newton, modes = gradcost.NewtonCG(model, F.cross_entropy, alpha="auto"), []
+    for _ in range(2):
+        newton.step(*quadrants(32))
+        modes.append(newton.curvature["mode"])
+        model.requires_grad_()
+    assert modes == ["abs", "ggn"]
+
+
 def test_batches_that_can_be_learnt_by_heart_raise_the_damping():
     torch.manual_seed(0)
     x, teacher, model = torch.randn(2000, 40), torch.randn(40, 5), nn.Linear(40, 5)

@@ -9,7 +9,7 @@ step fits its own batch well, and harms the others. So each step is tried on the
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from math import inf, isfinite
 
@@ -25,6 +25,7 @@ from gradcost.engine.curvature.loss import OutputHessian
 from gradcost.engine.measure.recorder import scope
 from gradcost.engine.models.workload import Workload
 from gradcost.engine.verify.generators import RandomState, all_generators
+from gradcost.errors import CurvatureError
 from gradcost.spec.techniques.curvature import Curvature
 
 Around = Callable[[], AbstractContextManager[object]]
@@ -40,6 +41,8 @@ _SHORT_STEP, _LONG_STEP = 0.02, 0.6
 # The next batch is another one, so the step size stays a little short of this batch's best.
 _AIM = 0.8
 _MOST_TRIALS = 8
+# A decrease can be measured if it is so many times the rounding of the loss.
+_CLEAR = 4
 
 
 class AdaptiveNewton:
@@ -58,7 +61,7 @@ class AdaptiveNewton:
         self.curvature: Curvature | None = None
         self.reason = ""
         self._asked, self._supplied, self._around = asked, supplied, around
-        self._scale = 1.0
+        self._scale, self._least = 1.0, _LEAST_DAMPING
         # The parameters as they were before the last step.
         self._before: dict[str, Tensor] = {}
 
@@ -69,8 +72,11 @@ class AdaptiveNewton:
             # Copies, because the batch is used again, and the model may change its input.
             batch = workload.with_tensors(Tensor.clone)
             evaluation = evaluate_for(batch, self.curvature or self._asked, self._supplied)
-        if self.curvature is None:
-            self.curvature, self.reason = flags_that_train(evaluation, self._asked)
+        if self.curvature is not None:
+            # The model may have changed, as when a layer is unfrozen.
+            with suppress(CurvatureError):
+                return backpropagate(evaluation, self.curvature, with_gradients=True)
+        self.curvature, self.reason = flags_that_train(evaluation, self._asked)
         return backpropagate(evaluation, self.curvature, with_gradients=True)
 
     def step(self, workload: Workload, passes: Passes, limits: Limits) -> None:
@@ -93,6 +99,7 @@ class AdaptiveNewton:
                 self._before = now
                 best = self._search(
                     loss,
+                    torch.finfo(passes.loss.dtype).eps * abs(loss),
                     slope,
                     lambda size: loss_with(lambda n: now[n].sub(directions[n], alpha=size)),
                 )
@@ -108,20 +115,31 @@ class AdaptiveNewton:
             size += _dot(gradient, gradient)
         if size and isfinite(along) and along:
             self._scale = abs(along) / size
-        return _FIRST_DAMPING * self._scale
+        # Less damping would blow up the rounding of a 16-bit model's gradients.
+        eps = max(torch.finfo(gradient.dtype).eps for gradient in gradients.values())
+        self._least = max(_LEAST_DAMPING, 16 * eps**2)
+        return max(_FIRST_DAMPING, self._least) * self._scale
 
-    def _search(self, loss: float, slope: float, loss_at: Callable[[float], float]) -> float:
+    def _search(
+        self, loss: float, noise: float, slope: float, loss_at: Callable[[float], float]
+    ) -> float:
         """Go on to a step size that lowers the loss. Gives the best size, or 0 if none does."""
         first = self.step_size
-        for _ in range(_MOST_TRIALS if first * slope > 0 else 0):
+        if not first * slope > 0:
+            return 0
+        self.step_size = min(max(first, _CLEAR * noise / slope), max(first, 1))
+        for trial in range(_MOST_TRIALS):
             size = self.step_size
+            gain = loss - loss_at(size)
+            # The rounding of a 16-bit loss can hide the whole gain, of which the slope is sure.
+            if size * slope < _CLEAR / 2 * noise and gain >= -noise:
+                return size if trial else inf
             # The real decrease, over the one that the slope predicts. It is ½ at the best size.
-            ratio = (loss - loss_at(size)) / (size * slope)
+            ratio = gain / (size * slope)
             best = size / 2 / max(1 - ratio, 1e-3)
             self.step_size = min(max(_AIM * best, size / (2 if ratio > 0 else 10)), 2 * size, 1)
             if ratio > 0:
                 return _AIM * best
-        # The gain may be lost in rounding, which says nothing about the next batch.
         self.step_size = first
         return 0
 
@@ -132,7 +150,7 @@ class AdaptiveNewton:
             damping *= _NUDGE
         elif step > _LONG_STEP:
             damping /= _NUDGE
-        return min(max(damping, _LEAST_DAMPING * self._scale), _MOST_DAMPING * self._scale)
+        return min(max(damping, self._least * self._scale), _MOST_DAMPING * self._scale)
 
     @contextmanager
     def _trying(self, parameters: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:

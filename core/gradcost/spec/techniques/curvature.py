@@ -30,7 +30,8 @@ Quantity = Literal[
 ]
 
 
-_NO = (False, "false")
+# All that pydantic reads as false.
+_NO = ("false", "f", "no", "n", "off", "0", "0.0")
 
 
 class Curvature(Section):
@@ -48,7 +49,7 @@ class Curvature(Section):
     def _respelled(cls, fields: dict[str, Any]) -> dict[str, Any]:
         """A typed `exact: false` is a choice. A stored spec has it too, with all other defaults."""
         is_written_out = cls.model_fields.keys() - {"fallback"} <= fields.keys()
-        if fields.get("exact") in _NO and not is_written_out:
+        if str(fields.get("exact")).lower() in _NO and not is_written_out:
             fields.setdefault("fallback", False)
         return fields
 

@@ -7,6 +7,7 @@ BatchNorm updates its statistics twice, and spectral norm or a generator of the 
 other values, and wrong gradients.
 """
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -85,6 +86,16 @@ def switched_on(
         for module in switches:
             stack.callback(shadow(module, _SWITCH, True))
             stack.callback(shadow(module, f"_{_SWITCH}_func", partial(_run_given, module, fit)))
+        yield
+
+
+@contextmanager
+def without_cache(switches: Sequence[nn.Module]) -> Iterator[None]:
+    """The path that `switched_on` takes, with nothing recomputed. A cache changes T5's bits."""
+    with ExitStack() as stack:
+        for module in switches:
+            stack.callback(shadow(module, _SWITCH, True))
+            stack.callback(shadow(module, f"_{_SWITCH}_func", operator.call))
         yield
 
 

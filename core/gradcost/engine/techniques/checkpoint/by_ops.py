@@ -95,7 +95,10 @@ def _search_on(graph: Graph) -> Search:
 def instructions_for(graph: Graph, outcome: Outcome, is_lean: bool = False) -> Instructions:
     if len(outcome.runs) == len(graph.nodes):
         return Instructions()
-    taped = {node.module for node, drops in zip(graph.nodes, outcome.drops, strict=True) if drops}
+    dropped = [node for node, drops in zip(graph.nodes, outcome.drops, strict=True) if drops]
+    taped = {node.module for node in dropped}
+    # Buffers are there to be written, perhaps in later steps only, and in ways that need the tape.
+    is_lean = is_lean and not any(node.reads_buffer for node in dropped)
     called = [OUTSIDE, *graph.returns, *(node.module for node in graph.nodes)]
     quiet = dict.fromkeys(path for path in called if is_lean and path not in taped)
     # The tape counts only the ops that it follows.

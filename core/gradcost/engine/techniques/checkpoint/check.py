@@ -20,18 +20,24 @@ _NOISE_MARGIN = 8
 _MOST_NOISE = 0.05
 
 
-def check_step(workload: Workload, losses: Sequence[Loss], planned: Around, state: State) -> Check:
+def check_step(
+    workload: Workload,
+    losses: Sequence[Loss],
+    planned: Around,
+    state: State,
+    unplanned: Around = nullcontext,
+) -> Check:
     rewind = state.saved()
 
     def results(around: Around) -> Results:
         rewind()
         return _results(workload, losses, around, state)
 
-    expected = results(nullcontext)
+    expected = results(unplanned)
     share, found = worst_of(differences(expected, results(planned)), floor=1)
     if not share:
         return Check(passed=True, max_error=0.0, note=_SAME)
-    noise, noisiest = worst_of(differences(expected, results(nullcontext)), floor=1)
+    noise, noisiest = worst_of(differences(expected, results(unplanned)), floor=1)
     if noise > _MOST_NOISE:
         note = (
             f"Two plain steps from the same state differ, in {noisiest.name}, so there is nothing "

@@ -69,6 +69,9 @@ class DryRun:
             if self._roots:
                 self._spare_surroundings()
             self._cleanup.callback(self._rewind)
+            # Or else backward would run into the graph of the user's own last pass, and free it.
+            if self.state.detach_attributes():
+                self._rewind = self.state.saved()
             for parameter in self.model.parameters():
                 self._set_aside(parameter)
             yield
@@ -143,6 +146,7 @@ class DryRun:
         probe = Probe(self.paths, self.state, self.heap)
         with collector_paused(), self._cleared():
             _forward(self._losses[-1], probe.running, self._finish)
+            self.state.detach_attributes()
         return probe
 
     def _surveyed(self, choices: Choices | None) -> Graph:

@@ -17,6 +17,7 @@ from gradcost.engine.models.workload import initialise_lazy_layers
 from gradcost.engine.ops import estimating
 from gradcost.engine.out_of_memory import room_on, unless_out_of_memory
 from gradcost.engine.slicing.batch import Batch
+from gradcost.engine.techniques.checkpoint.blocks import without_cache
 from gradcost.engine.techniques.checkpoint.check import check_step
 from gradcost.engine.techniques.checkpoint.dry_run import DryRun
 from gradcost.engine.techniques.checkpoint.plan import CheckpointPlan, Follower, Instructions
@@ -116,9 +117,10 @@ def _check(job: Job, step: Step, plan: CheckpointPlan, dry_run: DryRun) -> Check
     )
     room_bytes = _USABLE * room_on(job.device.torch, job.request) - fixed_bytes
     plain_bytes = plan.summary.plain_peak_bytes or 0
+    unplanned = partial(without_cache, [*map(model.get_submodule, plan.instructions.switches)])
     for parts, pieces in _batches(step, plain_bytes, room_bytes):
         losses = [partial(step.loss, piece) for piece in pieces]
-        attempt = partial(check_step, step.workload, losses, lambda: plan, dry_run.state)
+        attempt = partial(check_step, step.workload, losses, lambda: plan, dry_run.state, unplanned)
         if (check := unless_out_of_memory(attempt)) is None:
             continue
         if parts == 1:

@@ -41,7 +41,7 @@ class Instructions(Value):
     saving: Annotated[list[str], Field(exclude_if=lambda paths: not paths)] = []
 
     def choices(self) -> Choices:
-        quiet = frozenset(self.quiet)
+        quiet = {path: sum(map(len, self.ops.get(path, {}).values())) for path in self.quiet}
         taped = ((path, ops) for path, ops in self.ops.items() if path not in quiet)
         by_key = {(path, op): calls for path, ops in taped for op, calls in ops.items()}
         return Choices(by_key, self.stretch_bytes, quiet or None, frozenset(self.saving))

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradcost.engine.measure.recorder.private import buffers_of
 from gradcost.engine.ops.eager_mode import EagerMode
 from gradcost.engine.techniques.checkpoint.runtime import private
 from gradcost.engine.techniques.checkpoint.runtime.ops import op_of
@@ -76,6 +77,20 @@ class State:
                 (then[1] if then and then[0] is save else first)()
 
         return restore
+
+    def buffer_storages(self) -> list[torch.UntypedStorage]:
+        """Of all tensors that modules hold, other than their parameters."""
+        return [t.untyped_storage() for t in self._owned() if not isinstance(t, nn.Parameter)]
+
+    def detach_attributes(self) -> bool:
+        """As a loop does with a recurrent state that a module keeps. True if there was any."""
+        found = False
+        for module in self._model.modules():
+            for table in (buffers_of(module), vars(module)):
+                for name, value in table.items():
+                    if isinstance(value, Tensor) and value.grad_fn is not None:
+                        table[name], found = value.detach(), True
+        return found
 
     def _owned(self) -> Iterator[Tensor]:
         for module in self._model.modules():

@@ -7,6 +7,7 @@ saves nothing. That is enough for a frugal plan, under which a second survey see
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -67,6 +68,7 @@ class Survey(Tape):
         self._saved_bytes = 0
         # Storages from before the pass that it has written.
         self._rewritten: set[int] = set()
+        self._buffers = WeakSet(state.buffer_storages())
         self._mark = allocations.mark
         self._cells = Cells(self.graph, state.device, allocations.mark)
         self._saved_cells: list[Cell] = []
@@ -169,6 +171,8 @@ class Survey(Tape):
             cell = self._read(tensor)
             node.is_active |= tensor.requires_grad
             if cell is None:
+                is_statistic = op.is_batch_norm and id(tensor.untyped_storage()) in targets
+                node.reads_buffer |= tensor.untyped_storage() in self._buffers and not is_statistic
                 continue
             if cell.key in targets and op.is_batch_norm:
                 self._cells.pin(cell)

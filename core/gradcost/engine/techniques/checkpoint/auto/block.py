@@ -20,9 +20,15 @@ from torch.optim.optimizer import (
 
 from gradcost.engine.measure.recorder.private import in_compiled, in_node, uncompiled
 from gradcost.engine.measure.recorder.sources import is_users
-from gradcost.engine.models.workload import has_lazy_layers, tensors_in
+from gradcost.engine.models.workload import has_lazy_layers
 from gradcost.engine.techniques.checkpoint.auto import audit, messages
-from gradcost.engine.techniques.checkpoint.auto.call import Call, Load, NoLossError, own_loss
+from gradcost.engine.techniques.checkpoint.auto.call import (
+    Call,
+    Load,
+    NoLossError,
+    own_loss,
+    results_in,
+)
 from gradcost.engine.techniques.checkpoint.auto.entry import intercepted, is_lightning
 from gradcost.engine.techniques.checkpoint.auto.fitting import Fit, Fits
 from gradcost.engine.techniques.checkpoint.plan import CheckpointPlan
@@ -44,6 +50,8 @@ class _Waiting:
 
     def __init__(self, on_backward: Callable[["_Waiting"], None]) -> None:
         self._on_backward = on_backward
+        # The latest backward pass that reached it.
+        self.reached_by: int | None = None
 
     def __call__(self, _: object) -> None:
         self._on_backward(self)
@@ -62,8 +70,11 @@ class AutoCheckpoint:
         # The latest backward pass, and how many forward passes it has reached.
         self._reached = (-1, 0)
         self._has_been_called = self._has_audited = False
+        # Whether a graph has outlived a backward pass, and whether that is still to be said.
+        self._keeps_graphs = self._owes_warning = False
         # Training passes so far, and their number at each optimizer's last step.
         self._passes = 0
+        self._next_audit = 1
         self._updates: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
         self._said: set[str] = set()
         self._stack = ExitStack()
@@ -136,6 +147,9 @@ class AutoCheckpoint:
             return call.function(*args, **kwargs)
         self._fit = fit
         self._passes += 1
+        # The loop may change its ways, so steps go on being measured, ever more rarely.
+        if self._passes >= self._next_audit and call.is_first:
+            fit.is_audited, self._next_audit = False, 2 * self._passes
         is_within = self._fits.is_within(fit)
         if not is_within:
             self._warn(
@@ -152,7 +166,7 @@ class AutoCheckpoint:
                 self._warn(messages.GREW_BY_VALUES)
         waiting = _Waiting(self._on_backward)
         self._waiting.add(waiting)
-        for node in {tensor.grad_fn for tensor in tensors_in(output) if tensor.grad_fn}:
+        for node in {tensor.grad_fn for tensor in results_in(output) if tensor.grad_fn}:
             node.register_prehook(waiting)
         return output
 
@@ -183,6 +197,12 @@ class AutoCheckpoint:
         return fit
 
     def _on_backward(self, waiting: _Waiting) -> None:
+        is_again = waiting.reached_by not in (None, backward_pass())
+        waiting.reached_by = backward_pass()
+        if (is_again or torch.is_grad_enabled()) and not self._keeps_graphs and self._fit:
+            self._keeps_graphs = True
+            if self._audit is None and self._fits.budget_bytes is not None:
+                self._fit.is_audited, self._owes_warning = False, True
         if waiting in self._waiting:
             self._waiting.remove(waiting)
             # Only those count that one backward pass reaches, and not a graph that is merely kept.
@@ -201,6 +221,9 @@ class AutoCheckpoint:
         return obstacle
 
     def _end_audit(self, *_: object) -> None:
+        if self._owes_warning:
+            self._owes_warning = False
+            self._warn(messages.GRAPH_KEPT)
         if self._audit is None or not self._audit.stop():
             return
         peak_bytes, fit, self._audit = self._audit.peak_bytes, self._fit, None

@@ -100,8 +100,14 @@ class Call:
     def graph_bytes(self, output: object) -> int:
         """The sizes of all differentiable results behind the output. No plan changes them."""
         earlier = {tensor.grad_fn for tensor in self.tensors}
-        nodes = nodes_behind([tensor.grad_fn for tensor in tensors_in(output)], earlier)
+        nodes = nodes_behind([tensor.grad_fn for tensor in results_in(output)], earlier)
         return sum(map(private.result_bytes, nodes))
+
+
+def results_in(output: Any) -> list[Tensor]:
+    """The differentiable ones. They may be attributes, as those of a distribution are."""
+    found = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
+    return found or [tensor for tensor in reachable(output) if tensor.grad_fn]
 
 
 def own_loss(output: Any) -> Tensor | None:
@@ -121,10 +127,13 @@ def loss_for(outputs: list[Any]) -> Tensor:
     """
     terms, held = [], [*outputs]
     for output in outputs:
+        results = results_in(output)
         if (loss := own_loss(output)) is not None:
             terms.append(loss.sum())
-            continue
-        for tensor in filter(lambda tensor: tensor.requires_grad, tensors_in(output)):
+            # First in a tuple, it may be one term of the loss, as a VQ-VAE's is.
+            used = set(nodes_behind([loss.grad_fn]))
+            results = [t for t in results if t.grad_fn not in used and type(output) is tuple]
+        for tensor in results:
             dense = tensor.layout is torch.strided and not tensor.is_nested
             real = (tensor.abs() if tensor.is_complex() else tensor) if dense else tensor.values()
             wide = torch.promote_types(real.dtype, torch.float32)

@@ -5,8 +5,8 @@ OUT_OF_REACH = (
     "of {}. Training goes on at that peak. Raise the budget, or use smaller batches."
 )
 WENT_OVER = (
-    "A step took {}, which is over the step_budget of {}, because of what the loop computes "
-    "outside the model, such as its loss. Later steps are planned with room for that."
+    "A step took {}, which is over the step_budget of {}, because of work that planning did not "
+    "see, such as the loop's own loss. Later steps are planned with room for that."
 )
 LOSS_UNKNOWN = (
     "The loop computes the loss, and its step cannot be measured, because {}. The plan leaves room "
@@ -21,6 +21,10 @@ GREW_BY_VALUES = (
 SEVERAL_PASSES = (
     "Several forward passes are waiting for one backward pass, and the earlier ones were planned "
     "without the later, so this step may go over the step_budget. Later steps are planned for all."
+)
+GRAPH_KEPT = (
+    "The loop has begun to use create_graph or retain_graph, which holds what the plan would free, "
+    "so that step may have gone over the step_budget. The next step is measured."
 )
 NOT_PLANNED_AGAIN = (
     "This step is larger than those that were planned, and may go over the step_budget. It cannot "

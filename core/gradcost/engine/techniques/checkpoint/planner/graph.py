@@ -47,6 +47,8 @@ class Node:
     packed_bytes: int = 0
     # Whether a gradient flows through it.
     is_active: bool = False
+    # Whether it reads a tensor that a module holds, other than a parameter.
+    reads_buffer: bool = False
     # It must not run again, or nothing would be gained.
     is_pinned: bool = False
     # Recompute runs nodes by rank, and then by index.

@@ -4,8 +4,9 @@ A dispatch mode costs every op a trip through Python, even if it does nothing. Y
 tape needs to know only whether it writes, since a recipe may read what it writes over. A function
 mode tells that for a quarter of the cost, and puts the tape back on for each call that may write.
 
-TorchScript and extensions pass no function mode. A step in which they write gets no lean tape, and
-if they write only in a later one, that shows in the tensors' versions.
+TorchScript and extensions pass no function mode. A step in which they write gets no lean tape, nor
+does a plan that reads a buffer again. Any other such write is caught by the tensor's version,
+unless it goes through `.data` or the storage.
 """
 
 import threading
@@ -23,6 +24,9 @@ from torch.overrides import TorchFunctionMode
 from gradcost.engine.techniques.checkpoint.runtime import private
 from gradcost.engine.techniques.checkpoint.runtime.ops import Arguments, Keywords, Op
 from gradcost.engine.techniques.checkpoint.runtime.tape import OUTSIDE, Choices, Tape
+
+# Calls that give a tensor. Most that are no op of the plan are views.
+_CALLS_AN_OP, _SPARE_CALLS = 4, 12
 
 _IN_CPP = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
 _OPERATORS = {"__get__", "__getitem__", "__and__", "__or__", "__invert__", "__eq__", "__bool__"}
@@ -44,8 +48,11 @@ class LeanTape(Tape):
     def __init__(self, choices: Choices, paths: Mapping[nn.Module, str]) -> None:
         super().__init__(choices, paths)
         self._storages.checks_versions = True
-        self._quiet = choices.quiet or frozenset()
-        self._bare = self._quiet - choices.saving
+        # By quiet module, how many more calls it may make before it is taken to have left the plan.
+        self._quiet = {
+            path: _CALLS_AN_OP * ops + _SPARE_CALLS for path, ops in (choices.quiet or {}).items()
+        }
+        self._bare = self._quiet.keys() - choices.saving
         self._thread = threading.get_ident()
         self._is_on = self._is_held_on = self._has_hooks = True
 
@@ -54,7 +61,7 @@ class LeanTape(Tape):
         self._depth = private.mode_count()
         if private.pack_hook() is not None:
             # The hooks of a block around the plan would take over.
-            self._bare = frozenset()
+            self._bare.clear()
         with super().running(), _Writes(self):
             try:
                 self._is_held_on, self.places.on_move = False, self._on_move
@@ -69,6 +76,17 @@ class LeanTape(Tape):
         if self.places.path in self._quiet:
             return self._kept(op, args, kwargs)
         return super().run(op, args, kwargs)
+
+    def count_call(self) -> None:
+        """Ops that the plan has not seen are dropped in stretches, which needs the tape."""
+        path = self.places.path
+        if (left := self._quiet.get(path)) is None:
+            return
+        self._quiet[path] = left - 1
+        if not left and threading.get_ident() == self._thread:
+            del self._quiet[path]
+            self._bare.discard(path)
+            self._on_move(path)
 
     def call_taped(self, function: Any, args: Arguments, kwargs: Keywords) -> Any:
         """The function mode is off until it returns, also in any module that it calls."""
@@ -119,7 +137,7 @@ class Vetting(LeanTape):
     misses_writes = False
 
     def __init__(self) -> None:
-        super().__init__(Choices({}, None, frozenset()), {})
+        super().__init__(Choices({}, None, {}), {})
 
     def run(self, op: Op, args: Arguments, kwargs: Keywords) -> Any:
         # A function mode leaves the stack while it handles a call.
@@ -137,12 +155,16 @@ class _Writes(TorchFunctionMode):
         self, func: Any, types: Any, args: Arguments = (), kwargs: Keywords | None = None
     ) -> Any:
         if not _only_reads(func):
-            return self._tape.call_taped(func, args, kwargs or {})
-        if not kwargs:
-            return func(*args)
-        if kwargs.get("out") is None and not kwargs.get("inplace"):
-            return func(*args, **kwargs)
-        return self._tape.call_taped(func, args, kwargs)
+            result = self._tape.call_taped(func, args, kwargs or {})
+        elif not kwargs:
+            result = func(*args)
+        elif kwargs.get("out") is None and not kwargs.get("inplace"):
+            result = func(*args, **kwargs)
+        else:
+            result = self._tape.call_taped(func, args, kwargs)
+        if type(result) is Tensor:
+            self._tape.count_call()
+        return result
 
 
 @lru_cache(maxsize=4096)

@@ -37,8 +37,8 @@ class Choices(NamedTuple):
     ops: Mapping[tuple[str, str], Sequence[Choice]]
     # Ops that the plan has not seen are dropped in stretches of this size. None keeps them.
     stretch_bytes: int | None
-    # The modules in which the tape is taken off. None leaves it on throughout.
-    quiet: frozenset[str] | None = None
+    # The modules in which the tape is off, and the ops of each. None leaves it on throughout.
+    quiet: Mapping[str, int] | None = None
     # Those of them that save a dropped value. In the others, autograd saves by itself.
     saving: frozenset[str] = frozenset()
 
