@@ -4,6 +4,7 @@ On one sample the averaged recursion is exact. Autograd knows no modes clip and 
 2 max(r, 0) - |r| = r, so twice the one block less the other is the Hessian's.
 """
 
+from functools import partial
 from math import isfinite
 from typing import Any, TypeVar
 
@@ -100,17 +101,19 @@ def _autograd_products(workload: Workload, mode: Mode, vectors: Vectors) -> tupl
             workload.with_tensors(Tensor.clone), Curvature(mode=mode, exact=True)
         )
     loss, outputs, inlets = evaluation.loss, evaluation.network.outputs, evaluation.inlets
+    # Through the outputs' own gradient, the Hessian is that of the whole loss.
+    slopes = grad_or_zeros([loss], inlets, [torch.ones_like(loss)])
+    stand_ins = [slope.detach().requires_grad_() for slope in slopes]
+    # One graph serves all blocks. A graph for each would leave the heap full of gaps.
+    pulled = grad_or_zeros(outputs, [parameters[name] for name in vectors], stand_ins)
+    once = partial(grad_or_zeros, differentiable=False)
     products = {}
-    for name, vector in vectors.items():
-        # Through the outputs' own gradient, the Hessian is that of the whole loss.
-        slopes = grad_or_zeros([loss], inlets, [torch.ones_like(loss)])
-        stand_ins = [slope.detach().requires_grad_() for slope in slopes]
-        (pulled,) = grad_or_zeros(outputs, [parameters[name]], stand_ins)
-        own, *tangents = grad_or_zeros([pulled], [parameters[name], *stand_ins], [vector])
-        (product,) = grad_or_zeros(
-            outputs, [parameters[name]], grad_or_zeros(slopes, inlets, tangents)
-        )
-        products[name] = (product if mode == "ggn" else product + own).detach()
+    for (name, vector), gradient in zip(vectors.items(), pulled, strict=True):
+        own = [] if mode == "ggn" else [parameters[name]]
+        found = once([gradient], [*stand_ins, *own], [vector])
+        tangents, terms = found[: len(stand_ins)], found[len(stand_ins) :]
+        (product,) = once(outputs, [parameters[name]], once(slopes, inlets, tangents))
+        products[name] = sum(terms, product)
     return products, rounding_of(evaluation)
 
 
@@ -126,11 +129,13 @@ def spread(items: list[T], count: int) -> list[T]:
     return [items[place] for place in places if items]
 
 
-def grad_or_zeros(outputs: list[Any], sources: list[Any], cotangents: list[Tensor]) -> list[Tensor]:
+def grad_or_zeros(
+    outputs: list[Any], sources: list[Any], cotangents: list[Tensor], differentiable: bool = True
+) -> list[Tensor]:
     """With zeros for what does not depend on a source."""
     live = [i for i, end in enumerate(outputs) if not isinstance(end, Tensor) or end.requires_grad]
     ends, vectors = [outputs[i] for i in live], [cotangents[i] for i in live]
-    found = pull(ends, sources, vectors, differentiable=True) if live else [None] * len(sources)
+    found = pull(ends, sources, vectors, differentiable) if live else [None] * len(sources)
     edges = [edge_of(source) if isinstance(source, Tensor) else source for source in sources]
     return [
         cotangents[0].new_zeros(shape_of(edge)) if gradient is None else gradient
