@@ -36,6 +36,9 @@ def flags_that_train(evaluation: Evaluation, asked: Curvature) -> tuple[Curvatur
             if not is_free:
                 raise
             return asked.model_copy(update=chosen | {"exact": True}), error.cause
-    flags = {"average_parameter_jacobian": False, "average_input_jacobian": not recursion.is_small}
+    flags = {
+        "average_parameter_jacobian": False,
+        "average_input_jacobian": not recursion.is_small(),
+    }
     chosen |= {flag: value for flag, value in flags.items() if flag not in given}
     return asked.model_copy(update=chosen), IS_A_CHAIN if is_free else ASKED_FOR

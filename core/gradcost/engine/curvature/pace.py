@@ -44,10 +44,6 @@ class Prediction(NamedTuple):
         return words + f", most of it for {self.cause}" * bool(self.cause)
 
 
-class TooSlowError(CurvatureError):
-    """The pass would not end inside its time limit."""
-
-
 class NotFiniteError(CurvatureError):
     """A block or a Newton step has an infinite entry, or one that is no number."""
 
@@ -155,7 +151,7 @@ def require_time(work: Callable[[], object], limit_seconds: float, way_out: str)
         raise CurvatureError(f"time_limit_seconds is {limit_seconds}. Use a positive number.")
     prediction = predict(work, limit_seconds)
     if prediction.seconds > limit_seconds:
-        raise TooSlowError(
+        raise CurvatureError(
             f"The call would take {prediction}, but time_limit_seconds is {limit_seconds:g}. "
             f"{way_out}"
         )

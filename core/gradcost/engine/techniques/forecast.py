@@ -7,8 +7,9 @@ from dataclasses import replace
 from math import inf
 from time import monotonic
 
-from gradcost.engine.curvature.pace import TooSlowError, predict, reporting_to
+from gradcost.engine.curvature.pace import predict, reporting_to
 from gradcost.engine.training.job import Job
+from gradcost.errors import CurvatureError
 from gradcost.units import format_duration
 
 # A job that takes longer says so in its output, since its progress may be shown nowhere.
@@ -41,6 +42,8 @@ def require_time(job: Job, step: Callable[[], object], way_out: str) -> None:
     if total + monotonic() - start > limit:
         is_own = limit == spec.time_limit_seconds
         setting = "time_limit_seconds" if is_own else "the worker's GRADCOST_TIME_LIMIT_SECONDS"
-        raise TooSlowError(f"{words}, but its limit is {limit:g} s. {way_out} Or raise {setting}.")
+        raise CurvatureError(
+            f"{words}, but its limit is {limit:g} s. {way_out} Or raise {setting}."
+        )
     if total > _LONG_SECONDS:
         print(f"gradcost: {words}.", file=sys.stderr, flush=True)

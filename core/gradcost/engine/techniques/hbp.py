@@ -9,7 +9,6 @@ from torch import Tensor
 from gradcost.engine.curvature.adaptive import AdaptiveNewton
 from gradcost.engine.curvature.backprop import WAY_OUT, Passes, backpropagate, evaluate_for
 from gradcost.engine.curvature.check import check_blocks
-from gradcost.engine.curvature.evaluation import Evaluation
 from gradcost.engine.curvature.forward import laid_out_like
 from gradcost.engine.curvature.newton import limits_of, passes_for_step, take_step
 from gradcost.engine.curvature.pace import untimed
@@ -120,15 +119,11 @@ class HbpPart(Part[Hbp]):
         if self.adaptive:
             return self.adaptive.passes(step.workload)
         curvature = self.choice.curvature if self.choice else self.section
-        if self.section.newton:
-            return passes_for_step(self._evaluation(step), curvature, self.section)
-        return backpropagate(self._evaluation(step), curvature, with_gradients=True)
-
-    def _evaluation(self, step: Step) -> Evaluation:
         with step.around_forward():
-            return evaluate_for(
-                step.workload, self.choice.curvature if self.choice else self.section
-            )
+            evaluation = evaluate_for(step.workload, curvature)
+        if self.section.newton:
+            return passes_for_step(evaluation, curvature, self.section)
+        return backpropagate(evaluation, curvature, with_gradients=True)
 
     def _choice_of(self, passes: Passes) -> _Choice:
         blocks, adaptive = passes.blocks, self.adaptive

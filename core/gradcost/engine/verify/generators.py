@@ -60,9 +60,14 @@ def unseen_by_torch(model: nn.Module) -> list[Generator]:
     return [generator for generator in every if not isinstance(generator, torch.Generator)]
 
 
-def generators_of(model: nn.Module) -> list[Generator]:
+def kinds_of_libraries() -> tuple[type, ...]:
+    """The classes of torch's generators, and of NumPy's if that is in use."""
     numpy = sys.modules.get("numpy.random")
-    kinds = (torch.Generator, *((numpy.RandomState, numpy.Generator) if numpy else ()))
+    return torch.Generator, *((numpy.RandomState, numpy.Generator) if numpy else ())
+
+
+def generators_of(model: nn.Module) -> list[Generator]:
+    kinds = kinds_of_libraries()
     attributes = (value for module in model.modules() for value in vars(module).values())
     # A subclass of Random may have no state, as SystemRandom has none.
     return [v for v in attributes if isinstance(v, kinds) or type(v) is random.Random]

@@ -119,8 +119,8 @@ class Hbp(_OnTheGraph, NewtonStep, Curvature):
     def _without_open_choices(self, dump: Callable[[Self], dict[str, Any]]):  # type: ignore[no-untyped-def]
         """`auto` chooses what was not given, so writing the defaults out would choose for it."""
         fields = dump(self)
-        for name in Curvature.model_fields.keys() - self.model_fields_set:
-            if self.alpha == "auto":
+        if self.alpha == "auto":
+            for name in Curvature.model_fields.keys() - self.model_fields_set:
                 fields.pop(name, None)
         return fields
 

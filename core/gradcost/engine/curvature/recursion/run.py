@@ -43,8 +43,6 @@ class Recursion:
                 "Use exact blocks, or supply an output_hessian.",
             )
         self._forms = forms_of(self._layers, curvature.average_input_jacobian)
-        # Whether H is a matrix of no great size at every layer, whatever the flags.
-        self.is_small = set(forms_of(self._layers, averages_inputs=True)) <= {"matrix"}
         self.is_deferred = "products" in self._forms
         self.spanned = {layer.spanned for layer in self._layers}
         # Filled along with the blocks.
@@ -53,6 +51,10 @@ class Recursion:
         self._dtype = torch.float64 if is_double else torch.float32
         self.needed_bytes = self._most_entries() * self._dtype.itemsize
         self._require_memory()
+
+    def is_small(self) -> bool:
+        """Whether H is a matrix of no great size at every layer, whatever the flags."""
+        return set(forms_of(self._layers, averages_inputs=True)) <= {"matrix"}
 
     def edges(self) -> list[Edge]:
         """Where it needs the gradient of the loss."""

@@ -61,9 +61,7 @@ def host_profiler() -> profile:
 @contextmanager
 def sparse_profiler(roots: list[Event]) -> Iterator[None]:
     """It has events for allocations and for `user_span`, and none for ops. `roots` gets them."""
-    config, activities = host_profiler().config(), {torch.profiler.ProfilerActivity.CPU}
-    torch._C._autograd._prepare_profiler(config, activities)
-    torch._C._autograd._enable_profiler(config, activities, {RecordScope.USER_SCOPE})  # type: ignore[call-arg]
+    _start_profiler(RecordScope.USER_SCOPE)
     try:
         yield
     finally:
@@ -77,10 +75,14 @@ def user_span(name: str) -> None:
 
 
 def start_allocation_log() -> None:
+    # No scope at all would mean every scope. This one has no events outside mobile builds.
+    _start_profiler(RecordScope.LITE_INTERPRETER)
+
+
+def _start_profiler(scope: RecordScope) -> None:
     config, activities = host_profiler().config(), {torch.profiler.ProfilerActivity.CPU}
     torch._C._autograd._prepare_profiler(config, activities)
-    # An empty set would mean every scope. This one has no events outside mobile builds.
-    torch._C._autograd._enable_profiler(config, activities, {RecordScope.LITE_INTERPRETER})  # type: ignore[call-arg]
+    torch._C._autograd._enable_profiler(config, activities, {scope})  # type: ignore[call-arg]
 
 
 def stop_allocation_log(end_ns: int | None = None) -> list[int] | None:

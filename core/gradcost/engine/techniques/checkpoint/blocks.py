@@ -8,8 +8,8 @@ other values, and wrong gradients.
 """
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -77,25 +77,24 @@ def checkpointed(
         yield
 
 
-@contextmanager
 def switched_on(
     switches: Sequence[nn.Module], fit: dict[nn.Module, bool] | None = None
-) -> Iterator[None]:
+) -> AbstractContextManager[None]:
     """The model then chooses the blocks itself, and fills no cache of keys and values."""
-    with ExitStack() as stack:
-        for module in switches:
-            stack.callback(shadow(module, _SWITCH, True))
-            stack.callback(shadow(module, f"_{_SWITCH}_func", partial(_run_given, module, fit)))
-        yield
+    return _switched({module: partial(_run_given, module, fit) for module in switches})
+
+
+def without_cache(switches: Sequence[nn.Module]) -> AbstractContextManager[None]:
+    """The path that `switched_on` takes, with nothing recomputed. A cache changes T5's bits."""
+    return _switched(dict.fromkeys(switches, operator.call))
 
 
 @contextmanager
-def without_cache(switches: Sequence[nn.Module]) -> Iterator[None]:
-    """The path that `switched_on` takes, with nothing recomputed. A cache changes T5's bits."""
+def _switched(runners: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
     with ExitStack() as stack:
-        for module in switches:
+        for module, runner in runners.items():
             stack.callback(shadow(module, _SWITCH, True))
-            stack.callback(shadow(module, f"_{_SWITCH}_func", operator.call))
+            stack.callback(shadow(module, f"_{_SWITCH}_func", runner))
         yield
 
 

@@ -29,12 +29,12 @@ class OpPlanner:
         dry = dry_run.largest_forward()
         is_borne = bears_a_lean_tape(dry_run.model, dry_run.forward)
         guess_backward(dry)
-        frugal = _search_on(dry)
+        first = _search_on(dry)
         survey = dry_run.full_survey
-        full = unless_out_of_memory(lambda: survey(instructions_for(dry, frugal.frugal).choices()))
-        full = full or survey(instructions_for(dry, frugal.lowest).choices())
+        full = unless_out_of_memory(lambda: survey(instructions_for(dry, first.frugal).choices()))
+        full = full or survey(instructions_for(dry, first.lowest).choices())
         self.graph = merged(dry, full)
-        # With the tape off, ops that the plan has not seen would all be kept.
+        # With the tape off, a module keeps the first ops that the plan has not seen.
         self._is_lean = is_borne and not (dry_run.steps_differ or self.graph.obstacles)
         self.graph.toll_seconds *= self._is_lean
         self._search = _search_on(self.graph)

@@ -36,7 +36,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from gradcost.engine.measure.leaks.roots import is_projects
 from gradcost.engine.techniques.checkpoint.runtime import private
-from gradcost.engine.verify.generators import RandomState
+from gradcost.engine.verify.generators import RandomState, kinds_of_libraries
 from gradcost.engine.verify.state import Restore
 
 _MOST_OBJECTS = 200_000
@@ -92,7 +92,7 @@ class Surroundings:
             return thing.func, thing.args, thing.keywords
         if issubclass(kind, type):
             return self._class(thing) if _is_projects(thing) else ()
-        if issubclass(kind, _generators()):
+        if issubclass(kind, (random.Random, *kinds_of_libraries())):
             self._restores.append(RandomState([thing]).rewind if _has_state(thing) else tuple)
             return ()
         if (numpy := sys.modules.get("numpy")) and kind is numpy.ndarray:
@@ -248,11 +248,6 @@ def _is_projects(thing: type | ModuleType) -> bool:
         or (type(module) is ModuleType and _is_projects(module))
         or (module is None and any(is_projects(m.__code__.co_filename) for m in methods))
     )
-
-
-def _generators() -> tuple[type, ...]:
-    numpy = sys.modules.get("numpy.random")
-    return torch.Generator, random.Random, *((numpy.RandomState, numpy.Generator) if numpy else ())
 
 
 def _has_state(generator: object) -> bool:

@@ -131,8 +131,10 @@ def loss_for(outputs: list[Any]) -> Tensor:
         if (loss := own_loss(output)) is not None:
             terms.append(loss.sum())
             # First in a tuple, it may be one term of the loss, as a VQ-VAE's is.
+            if type(output) is not tuple:
+                continue
             used = set(nodes_behind([loss.grad_fn]))
-            results = [t for t in results if t.grad_fn not in used and type(output) is tuple]
+            results = [tensor for tensor in results if tensor.grad_fn not in used]
         for tensor in results:
             dense = tensor.layout is torch.strided and not tensor.is_nested
             real = (tensor.abs() if tensor.is_complex() else tensor) if dense else tensor.values()

@@ -67,15 +67,9 @@ class Repeats:
         counts = Counter(blocks.values())
         self.repeated_ops = sum(len(block.ops) * n for block, n in counts.items() if n > 1)
         ladder = cache(_ladder)
-        # Each is one block's next rung: its price, its ops, the rung and the bytes that it saves.
+        # A block's next rung: its price, the block's first op, the rung and the bytes it saves.
         self._climbs = sorted(
-            (
-                _price(lower, upper),
-                span.start,
-                span.stop,
-                upper,
-                lower.kept_bytes - upper.kept_bytes,
-            )
+            (_price(lower, upper), span.start, upper, lower.kept_bytes - upper.kept_bytes)
             for span, block in (blocks.items() if self.repeated_ops else ())
             for lower, upper in pairwise(ladder(block))
         )
@@ -109,7 +103,7 @@ class Repeats:
 
     def _after(self, count: int) -> Outcome:
         horizons = [KEEP] * len(self._layout.graph.nodes)
-        for start, rung in {start: rung for _, start, _, rung, _ in self._climbs[:count]}.items():
+        for start, rung in {start: rung for _, start, rung, _ in self._climbs[:count]}.items():
             for index in rung.again:
                 horizons[start + index] = ONCE
         return simulate(self._layout, horizons)
