@@ -23,9 +23,10 @@ def is_faked() -> bool:
     return distributed.is_initialized() and distributed.get_backend() == "fake"
 
 
-def left_out(op: Any, args: Any, state: State, values: Values) -> tuple[Any, float]:
-    """The op's result, and the seconds that it costs."""
-    name, sent_bytes = op.overloadpacket.__name__, kernel_of(op, args).moved_bytes
+def left_out(op: Any, args: Any, state: State, values: Values) -> tuple[Any, float, Kernel]:
+    """The op's result, the seconds that it costs, and what it would have sent."""
+    name, kernel = op.overloadpacket.__name__, _kernel_of(op, args)
+    sent_bytes = kernel.moved_bytes
     state.sent_bytes += sent_bytes
     if "gather" in name or "scatter" in name:
         for tensor in leaves(args[0], Tensor):
@@ -34,10 +35,10 @@ def left_out(op: Any, args: Any, state: State, values: Values) -> tuple[Any, flo
             torch.empty(_largest(args), dtype=torch.uint8, device="cpu")
     seconds = _LATENCY_SECONDS[state.target] + sent_bytes / _BYTES_PER_SECOND[state.target]
     work = private.finished_work()
-    return (work if len(private.schema_of(op).returns) == 1 else (args[0], work)), seconds
+    return (work if len(private.schema_of(op).returns) == 1 else (args[0], work)), seconds, kernel
 
 
-def kernel_of(op: Any, args: Any) -> Kernel:
+def _kernel_of(op: Any, args: Any) -> Kernel:
     name, ranks = op.overloadpacket.__name__.strip("_"), distributed.get_world_size()
     tensors = [*leaves(args, Tensor)]
     whole_bytes = sum(t.nbytes for t in tensors) if "allreduce" in name else _largest(args)

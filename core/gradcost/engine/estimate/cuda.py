@@ -29,7 +29,11 @@ _WIDENED = (
 )
 _ASKED = "prod softmax log_softmax cumprod cumsum linalg_vector_norm linalg_matrix_norm sum norm"
 _OF_OTHER_BACKENDS = ("aten::_thnn", "aten::_scaled_dot_product", "aten::_conv", "aten::cudnn")
-_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+RECURRENT_OPS = tuple(
+    f"{family}.{form}"
+    for family in ("lstm", "gru", "rnn_tanh", "rnn_relu")
+    for form in ("input", "data")
+)
 
 
 def workspace_bytes(has_backward: bool, card: Card | None = None) -> int:
@@ -47,7 +51,7 @@ def register(library: Library, refuse: Callable[[str], object]) -> None:
     }
     for name, choose in choices.items():
         library.impl(name, partial(_unseen, choose), "AutogradCPU")
-    for name in (f"{family}.{form}" for family in _RECURRENT for form in ("input", "data")):
+    for name in RECURRENT_OPS:
         reason = "only cuDNN knows how much a recurrent layer keeps"
         library.impl(name, lambda *_, reason=reason: refuse(reason), "AutogradCPU")
     for name in private.aten_names():

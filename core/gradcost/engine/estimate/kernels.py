@@ -1,8 +1,6 @@
 """Stand in for every kernel: run it if it is small and has real inputs, or else only allocate."""
 
-import inspect
 import sys
-import traceback
 from math import inf
 from typing import Any, NoReturn
 
@@ -11,7 +9,7 @@ from torch import Tensor
 
 from gradcost.engine.estimate import collectives
 from gradcost.engine.estimate.kernel_model import KernelModel, Prediction, UnknownError
-from gradcost.engine.estimate.values import Values, can_be_real, is_small
+from gradcost.engine.estimate.values import Values, can_be_real, is_harmless_read, is_small
 from gradcost.engine.measure.recorder.marks import work_span
 from gradcost.engine.measure.recorder.sources import Sources
 from gradcost.engine.ops import private
@@ -23,9 +21,6 @@ from gradcost.errors import EstimateError
 
 # It only says that no gradient overflowed, as is so in the step that counts.
 _UNSCALING = "_amp_foreach_non_finite_check_and_unscale_"
-# Files whose numbers decide no shape. An initialiser draws again for as long as some weight is out
-# of bounds, and Adafactor scales its update by two norms.
-_MAY_READ = {torch.nn.init.__file__, inspect.getfile(torch.optim.Adafactor.__init__)}
 _MADE_OF_OPS = ("fsdp", "_c10d_functional")
 
 
@@ -42,8 +37,8 @@ class Kernels:
             return private.below_handler(op, *args, **kwargs)
         if op.namespace == "c10d" and collectives.is_faked():
             with private.as_a_kernel():
-                result, seconds = collectives.left_out(op, args, self._state, self.values)
-            self._charge(0, seconds, collectives.kernel_of(op, args))
+                result, seconds, kernel = collectives.left_out(op, args, self._state, self.values)
+            self._charge(0, seconds, kernel)
             return result
         with private.as_a_kernel():
             tensors: list[Tensor] = list(leaves((args, *kwargs.values()), Tensor))
@@ -148,8 +143,7 @@ class Kernels:
     def _unread(self, family: str) -> bool:
         if family != "_local_scalar_dense":
             self.refuse(f"the result of {family} depends on values, which are not computed")
-        files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
-        if _MAY_READ.isdisjoint(files):
+        if not is_harmless_read():
             self.refuse("it reads a number from a tensor whose values are not computed")
         return False
 

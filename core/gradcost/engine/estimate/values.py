@@ -1,16 +1,21 @@
 """Which tensors hold real values. One does until a kernel that should write it is left out."""
 
-from typing import NamedTuple
+import inspect
+import traceback
 
+import torch
 from torch import Tensor
 
 from gradcost.engine.ops import private
 from gradcost.engine.ops.forms import Form, frozen
+from gradcost.engine.ops.storage_table import StorageTable
 
 # The most elements that are computed. Labels and positions are integers, and so are most masks.
 _MOST_FLOATS = 2**16
 _MOST_ELEMENTS = 2**22
-_FEWEST_TO_SWEEP = 4096
+# Files whose numbers decide no shape. An initialiser draws again for as long as some weight is out
+# of bounds, and Adafactor scales its update by two norms.
+_MAY_READ = {torch.nn.init.__file__, inspect.getfile(torch.optim.Adafactor.__init__)}
 
 
 def is_small(tensor: Tensor | Form) -> bool:
@@ -22,22 +27,15 @@ def can_be_real(tensor: Tensor | Form) -> bool:
     return tensor.numel() <= _MOST_ELEMENTS
 
 
-class _Unwritten(NamedTuple):
-    bytes: int
-    reference: private.WeakStorage
+def is_harmless_read() -> bool:
+    """Whether the code that is now reading a value can do with a wrong one."""
+    return any(frame.f_code.co_filename in _MAY_READ for frame, _ in traceback.walk_stack(None))
 
 
 class Values:
-    """A storage goes by its id, since a Python object for it would keep autograd from accumulating
-    into it in place.
-
-    A weak reference keeps the id from being reused, and does not keep the memory. Without it, a
-    new tensor would now and then pass for a dead one, as the heap happened to lie.
-    """
-
     def __init__(self) -> None:
-        self._unwritten: dict[int, _Unwritten] = {}
-        self._sweep_at = _FEWEST_TO_SWEEP
+        # Of each storage, the bytes up to the end of what was left unwritten.
+        self._unwritten = StorageTable[int]()
 
     def are_real(self, tensor: Tensor) -> bool:
         return can_be_real(tensor) and not self.are_lost(tensor)
@@ -48,16 +46,10 @@ class Values:
     def lose(self, tensor: Tensor) -> None:
         key = private.storage_id(tensor)
         reach = int(tensor.storage_offset()) * tensor.element_size() + frozen(tensor).bytes
-        known = self._unwritten.get(key) or _Unwritten(0, private.weak_storage(tensor))
-        self._unwritten[key] = known._replace(bytes=max(reach, known.bytes))
-        if len(self._unwritten) > self._sweep_at:
-            self._unwritten = {
-                k: v for k, v in self._unwritten.items() if not v.reference.expired()
-            }
-            self._sweep_at = 2 * len(self._unwritten) + _FEWEST_TO_SWEEP
+        self._unwritten.put(key, tensor, max(reach, self._unwritten.get(key) or 0))
 
     def overwritten(self, tensor: Tensor) -> None:
-        known = self._unwritten.get(key := private.storage_id(tensor))
+        lost_bytes = self._unwritten.get(key := private.storage_id(tensor))
         is_dense = not tensor.storage_offset() and tensor.nbytes == frozen(tensor).bytes
-        if known and is_dense and tensor.nbytes >= known.bytes:
-            del self._unwritten[key]
+        if lost_bytes is not None and is_dense and tensor.nbytes >= lost_bytes:
+            self._unwritten.discard(key)

@@ -10,13 +10,13 @@ from torch import Tensor
 from gradcost.engine.ops import private
 from gradcost.engine.ops.costs import GATHERS, moved_bytes
 from gradcost.engine.ops.forms import Call, Form, Number, frozen
+from gradcost.engine.ops.traits import OVERWRITING
 
 # What the family of a collective begins with.
 COLLECTIVE = "collective "
 _DTYPES = {torch.float64: "fp64", torch.float16: "fp16", torch.bfloat16: "bf16"}
 _MATRIX_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
-# Of their first argument they only write all, or touch as much as the others have.
-_WRITING = ("copy_", "fill_", "zero_", "normal_", "uniform_", "random_", "bernoulli_")
+# Of their first argument they touch only as much as the others have.
 _SCATTERING = ("index_put_", "_index_put_impl_", "index_add_", "index_copy_", "scatter_add_")
 _FUSED_OPTIMIZERS = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
 # With the place of the signal, which the weight follows.
@@ -45,7 +45,7 @@ class Kernel(NamedTuple):
 
 def kernel_of(call: Call, outputs: Sequence[Form], flops: int) -> Kernel:
     family, inputs = call.family, call.inputs
-    if "out" in call.names or family in _WRITING:
+    if "out" in call.names or family in OVERWRITING:
         inputs = [form for n, form in enumerate(inputs) if all(o.argument != n for o in outputs)]
     tensors = _touched(call, inputs, list(outputs))
     kernel = Kernel(

@@ -10,7 +10,7 @@ from gradcost.engine.ops import private
 from gradcost.engine.ops.forms import leaves
 
 # They read nothing of the tensor that they write.
-_OVERWRITING = ("copy_", "fill_", "zero_", "normal_", "uniform_", "random_", "bernoulli_")
+OVERWRITING = ("copy_", "fill_", "zero_", "normal_", "uniform_", "random_", "bernoulli_")
 # In training these update their statistics, arguments 3 and 4, and do not read them.
 BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
 # Arguments that a norm may update, though its schema does not say so.
@@ -48,7 +48,7 @@ def traits_of(op: Any) -> Traits:
         reads_only_shape=family.startswith("new_") or family.endswith("_like"),
         returns=len(schema.returns),
         written=[(place, a.name) for place, a in written],
-        overwritten=[(p, a.name) for p, a in written if a.kwarg_only or family in _OVERWRITING],
+        overwritten=[(p, a.name) for p, a in written if a.kwarg_only or family in OVERWRITING],
     )
 
 

@@ -9,9 +9,8 @@ from torch import Tensor
 from gradcost.engine.measure.recorder.devices import CUDA_BLOCK_BYTES
 from gradcost.engine.measure.recorder.placement import mark_side
 from gradcost.engine.ops import private as ops
+from gradcost.engine.ops.storage_table import StorageTable
 from gradcost.engine.script.emulation import private
-
-_FEWEST_TO_SWEEP = 4096
 
 
 def storage_key(tensor: Tensor) -> int | None:
@@ -23,35 +22,24 @@ def storage_key(tensor: Tensor) -> int | None:
 
 
 class Storages:
-    """A set of them, by id. A weak reference keeps an id from being reused, and keeps no memory."""
+    """A set of storages, which keeps none of them alive."""
 
     def __init__(self) -> None:
-        self._known: dict[int, tuple[ops.WeakStorage, int]] = {}
-        self._sweep_at = _FEWEST_TO_SWEEP
+        self._sizes = StorageTable[int]()
 
     def __contains__(self, tensor: Tensor) -> bool:
-        return storage_key(tensor) in self._known
-
-    def has_id(self, key: int) -> bool:
-        return key in self._known
+        return storage_key(tensor) in self._sizes
 
     def add(self, tensor: Tensor) -> None:
         key = storage_key(tensor)
-        if key is not None and key not in self._known and not tensor.is_meta:
-            self._known[key] = ops.weak_storage(private.unwrapped(tensor)), tensor.nbytes
-            if len(self._known) > self._sweep_at:
-                self._sweep()
+        if key is not None and key not in self._sizes and not tensor.is_meta:
+            self._sizes.put(key, private.unwrapped(tensor), tensor.nbytes)
 
     def discard(self, tensor: Tensor) -> None:
-        self._known.pop(storage_key(tensor) or 0, None)
+        self._sizes.discard(storage_key(tensor) or 0)
 
     def allocated_bytes(self) -> int:
-        self._sweep()
-        return sum(size + -size % CUDA_BLOCK_BYTES for _, size in self._known.values())
-
-    def _sweep(self) -> None:
-        self._known = {key: own for key, own in self._known.items() if not own[0].expired()}
-        self._sweep_at = 2 * len(self._known) + _FEWEST_TO_SWEEP
+        return sum(size + -size % CUDA_BLOCK_BYTES for size in self._sizes.live_values())
 
 
 class EmulatedCard:

@@ -8,15 +8,12 @@ from typing import Any
 
 import torch
 
+from gradcost.engine.estimate.cuda import RECURRENT_OPS
 from gradcost.engine.ops import private as ops
 from gradcost.engine.script.emulation import private
 from gradcost.engine.script.emulation.card import EmulatedCard
 
-_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
-_NAMES = (
-    *("scaled_dot_product_attention", "rms_norm"),
-    *(f"{family}.{form}" for family in _RECURRENT for form in ("input", "data")),
-)
+_NAMES = ("scaled_dot_product_attention", "rms_norm", *RECURRENT_OPS)
 _KEY = "AutogradCPU"
 
 

@@ -179,8 +179,8 @@ class ScriptKernels(Kernels):
         with ops.as_a_kernel():
             if is_sent:
                 return op(*args, **kwargs)
-            _, seconds = collectives.left_out(op, args, self._state, self.values)
-        self._charge(0, seconds, collectives.kernel_of(op, args))
+            _, seconds, kernel = collectives.left_out(op, args, self._state, self.values)
+        self._charge(0, seconds, kernel)
         work = private.work_that_gave([*leaves(args[0], Tensor)])
         return work if len(ops.schema_of(op).returns) == 1 else (args[0], work)
 

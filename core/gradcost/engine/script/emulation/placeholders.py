@@ -4,22 +4,16 @@ A script reads its loss to print it, and any number will do for that. So it gets
 printed and calculated with, and that reports where it decides a branch or a shape.
 """
 
-import inspect
 import math
 import operator
 import sys
-import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-import torch
-
+from gradcost.engine.estimate.values import is_harmless_read
 from gradcost.engine.measure.recorder import running
 from gradcost.engine.measure.recorder.sources import Sources
 
-# Their numbers decide no shape. An initialiser draws again for as long as some weight is out of
-# bounds, and Adafactor scales its update by two norms.
-_MAY_READ = {torch.nn.init.__file__, inspect.getfile(torch.optim.Adafactor.__init__)}
 _MOST_LINES = 5
 _MOST_REPEATS = 10_000
 _PRINTED = "Losses and other results that the script prints are placeholders."
@@ -46,13 +40,13 @@ class Reads:
         self._repeats = 0
 
     def number(self, value: float | bool) -> "float | bool":
-        if _is_torchs_own():
+        if is_harmless_read():
             return False
         self._has_read = True
         return (Placeholder if isinstance(value, float) else WholePlaceholder)(value, self)
 
     def branch(self, outcome: bool) -> bool:
-        if _is_torchs_own():
+        if is_harmless_read():
             return False
         line = self._note(_BRANCHED)
         self._last, self._repeats = line, self._repeats + 1 if line == self._last else 0
@@ -89,10 +83,6 @@ class Reads:
         line = self._sources.of(sys._getframe(1)) or "an unknown line"
         self._lines[text][line] = None
         return line
-
-
-def _is_torchs_own() -> bool:
-    return any(frame.f_code.co_filename in _MAY_READ for frame, _ in traceback.walk_stack(None))
 
 
 class Placeholder(float):
