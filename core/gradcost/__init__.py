@@ -20,6 +20,7 @@ from gradcost.errors import (
     ServiceError,
     SlicingWarning,
     SpecError,
+    UnsupportedTorchError,
 )
 
 if TYPE_CHECKING:
@@ -75,6 +76,7 @@ __all__ = [
     "Spec",
     "SpecError",
     "Stage",
+    "UnsupportedTorchError",
     "Watch",
     "auto_checkpoint",
     "chunked_loss",

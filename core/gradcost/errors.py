@@ -28,6 +28,12 @@ class MissingExtraError(GradcostError):
         )
 
 
+class UnsupportedTorchError(GradcostError):
+    """The installed torch lacks a private name that gradcost needs."""
+
+    kind = "unsupported_torch"
+
+
 class HubError(GradcostError):
     """The Hugging Face Hub did not give a model's config."""
 
