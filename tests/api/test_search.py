@@ -27,12 +27,12 @@ def test_jobs_are_found_by_what_their_rows_and_chips_print(api, database):
     sliced = submit(database, strategy={"kind": "checkpoint", "step_budget": 7489600}, accumulate=4)
     sharded = submit(database, data_parallel={"kind": "fsdp", "devices": 4})
     for field, text, expected in [
-        ("text", "plain fsdp on 4", {sharded}),
+        ("text", "plain, fsdp on 4", {sharded}),
         ("text", "pipeline 2×4 1f1b", {piped}),
         ("text", "pipeline 4×2", set()),
         ("text", "checkpoint 7.5 MB in 4 slices", {sliced}),
         ("text", "in 2 slices", set()),
-        ("text", "plain LoRA 4", {b}),
+        ("text", "plain, LoRA 4", {b}),
         ("search", "alpha ", {a}),
         ("search", "deep_mlp", set()),
         ("label", "team:c", {a}),

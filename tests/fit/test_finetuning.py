@@ -49,10 +49,10 @@ def test_updates_in_backward_win_and_what_changes_the_numerics_is_listed_apart(f
         assert (row.spec["optimizer"]["kind"], row.spec["precision"]) == ("adamw", "fp32")
         assert not {"lora", "quantize"} & row.spec.keys()
     reasons = {row.title: row.changes_numerics for row in found.alternatives}
-    assert "adafactor takes other steps" in reasons["plain, adafactor"]
-    assert "adamw-8bit takes other steps" in reasons["plain, adamw-8bit"]
+    assert "adafactor makes different updates" in reasons["plain, adafactor"]
+    assert "adamw-8bit makes different updates" in reasons["plain, adamw-8bit"]
     (both,) = (reason for title, reason in reasons.items() if "LoRA" in title)
-    assert "LoRA trains adapters" in both and "rounds more" in both
+    assert "LoRA trains adapters" in both and "adds rounding error" in both
 
 
 @pytest.mark.parametrize(

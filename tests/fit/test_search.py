@@ -111,7 +111,7 @@ def test_slices_with_batch_norm_and_lower_precision_are_offered_apart(mlp_profil
     reasons = {row.changes_numerics for row in found.alternatives if row.fits}
     assert reasons == {
         "BatchNorm takes its statistics from each slice of the batch.",
-        "A lower precision rounds more.",
+        "A lower precision adds rounding error.",
     }
 
 

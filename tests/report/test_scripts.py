@@ -76,7 +76,7 @@ def test_peaks_that_differ_are_given_as_a_range(mlp_profile):
     for show in (profile_text, page_text):
         assert "peaks differ" not in show(script(mlp_profile, peak_samples_bytes=[peak, peak]))
         shown = show(script(mlp_profile, peak_samples_bytes=[peak, 10**6, 500]))
-        assert "from 500 B to 1.0 MB in 3 steps. This is the largest recorded step" in shown
+        assert "from 500 B to 1.0 MB in 3 steps. The largest recorded step" in shown
         close = show(script(mlp_profile, peak_samples_bytes=[10**6, 10**6 + 4]))
         assert "from 1,000,000 B to 1,000,004 B" in close
         phases = show(script(mlp_profile, peak_by_phase={"data": 10, "communication": 2000}))
@@ -98,8 +98,8 @@ def test_running_out_of_memory_names_the_request_and_is_no_estimate(mlp_profile)
 def test_ranks_stand_side_by_side_and_a_smaller_ones_leak_is_not_lost(mlp_profile):
     profile = with_ranks(script(mlp_profile), *[{}] * 10, LEAK)
     text = profile_text(profile)
-    assert "Of rank 1, the fullest of 12" in text and "and 4 more" in text
-    assert "Leak  in rank 11, and not in the fullest" in text
+    assert "for rank 1, the fullest of 12" in text and "and 4 more" in text
+    assert "Leak  in rank 11, but not in the fullest rank" in text
     assert re.search(r"\n  11 +900 B .* 4 B\n", text)
     assert "Leak In rank 11" in page_text(profile)
     events = trace_document(profile, [])["traceEvents"]

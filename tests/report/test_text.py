@@ -74,6 +74,8 @@ def test_the_text_and_the_page_say_whether_slices_add_up(mlp_profile, adds_up):
     [
         ({}, "plain"),
         ({"accumulate": 4}, "plain in 4 slices"),
+        ({"lora": 16, "accumulate": 4}, "plain, LoRA 16, in 4 slices"),
+        ({"chunked_loss": True}, "plain with a chunked loss"),
         ({"accumulate": 4, "clip_norm": 1.5}, "plain in 4 slices, clipped to 1.5"),
     ],
 )

@@ -8,7 +8,7 @@ import yaml
 from gradcost.spec import Spec
 
 _MIXED = {"amp-bf16": "bf16", "amp-fp16": "fp16"}
-_DEEPSPEED = "accelerate has ZeRO-1 only through DeepSpeed, whose buffers differ. Measure it."
+_DEEPSPEED = "accelerate has ZeRO-1 only through DeepSpeed, which may need other memory."
 _PLAN = "Run the Trainer inside gradcost.auto_checkpoint, with the budget of the lines above."
 _ONE_MACHINE = "On several machines, also set num_machines, machine_rank and main_process_ip."
 _GPUS_OF_A_MACHINE = 8

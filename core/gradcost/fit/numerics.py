@@ -3,8 +3,8 @@
 from gradcost.fit.trials import Trial, Trials
 
 _UNCHECKED = (
-    "{} needs its slices to add up to the whole batch, which no run has confirmed. Its code "
-    "tries a few samples in the first step, and warns if they do not."
+    "{} needs the slices' gradients to add up to the whole batch's, which no run has confirmed. "
+    "The code checks that on a few samples in the first step, and warns if they do not."
 )
 _LARGER = "The batch is larger, so that each card has a sample."
 
@@ -28,7 +28,7 @@ def mixes_samples(trials: Trials) -> str | None:
     return None
 
 
-def doubts_about(trial: Trial, trials: Trials, subject: str = "The best") -> list[str]:
+def doubts_about(trial: Trial, trials: Trials, subject: str = "The best candidate") -> list[str]:
     is_open = _is_sliced(trial) and trial.spec.backward and True not in _findings(trials)
     return [_UNCHECKED.format(subject)] if is_open else []
 

@@ -23,12 +23,12 @@ def shortfall(search: Search, exact: list[Trial]) -> tuple[dict[str, int], list[
         ]
     else:
         words = [
-            f"There is room for {_listed([*named.values()])}, but not for the step beside them."
+            f"There is room for {_listed([*named.values()])}, but not for the activations too."
         ]
     lowest = min(exact, key=lambda trial: trial.peak_bytes or 2**63)
     least = {"least_budget_bytes": lowest.peak_bytes or 0}
     words.append(
-        f"The least budget that would do is {lowest.peak_bytes:,} bytes "
+        f"The smallest budget that would work is {lowest.peak_bytes:,} bytes "
         f"({format_least_bytes(lowest.peak_bytes or 0)})."
     )
     first = max(search.devices + 1, ceil(sum(parts.values()) / budget))
@@ -36,7 +36,7 @@ def shortfall(search: Search, exact: list[Trial]) -> tuple[dict[str, int], list[
         least["least_devices"] = devices
         option = next(own for own, fits in _tried_on(search, devices) if fits)
         way = "FSDP" if "data_parallel" in option else "A pipeline"
-        words.append(f"{way} on {devices} devices would fit this one.")
+        words.append(f"{way} on {devices} devices would fit the budget that you gave.")
     return least, words
 
 

@@ -17,7 +17,7 @@ def snippet_of(spec: Spec, device: str) -> str:
     )
     own = ["gradcost"] * any("gradcost." in line for line in code.setup)
     imports = [f"import {name}" for name in sorted({*own, *code.imports})]
-    comments = [f"# Yours: {code.yours}.", *[_EXPANDABLE] * spec.expandable_segments]
+    comments = [f"# You provide {code.yours}.", *[_EXPANDABLE] * spec.expandable_segments]
     parts = [*comments, *imports], code.setup, step
     return "\n\n".join("\n".join(lines).strip() for lines in parts if lines) + "\n"
 

@@ -15,7 +15,7 @@ from gradcost.fit.trials import Runner, Trial, Trials
 from gradcost.schema.answers import Fit
 from gradcost.spec.fit import Question
 
-_UNMEASURED = "The best is predicted, and has not run."
+_UNMEASURED = "The best candidate has not run, so its figures are predicted."
 # So many more may run where those before them turn out not to fit.
 _SPARE_RUNS = 3
 # A machine's speed drifts by this much between two runs, so candidates this close run once more.

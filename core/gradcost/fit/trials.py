@@ -180,7 +180,7 @@ class Trials:
         assert trial.predicted is not None
         needed = trial.predicted.memory.peak_bytes * (trial.spec.ranks or 1)
         if trial.predicted.environment.device == "cpu" and needed > (room := default_limit_bytes()):
-            message = f"It needs {format_bytes(needed)}, and there are {format_bytes(room)}."
+            message = f"It needs {format_bytes(needed)}, and a job may take {format_bytes(room)}."
             raise JobFailedError(message, "out_of_memory")
 
     def _first(self, changes: Changes) -> Trial:
@@ -200,9 +200,8 @@ class Trials:
                 raise _too_soon(late) from None
             except JobFailedError:
                 raise error from None
-            self.notes.append(
-                f"Every candidate really ran. {str(error).partition('. Measure')[0]}."
-            )
+            cause = str(error).partition(". Measure")[0].removesuffix(".")
+            self.notes.append(f"Every candidate really ran, as none can be estimated. {cause}.")
         assert trial.predicted is not None
         self._device = trial.predicted.environment.device
         self._tried[self._key(trial.spec)] = trial

@@ -20,7 +20,7 @@ def fit_text(fit: Fit) -> str:
         fit_headline(fit),
         notes,
         _table("Candidates", fit.candidates),
-        "* No other has both a lower predicted peak and a lower cost."
+        "* No other candidate has both a lower predicted peak and a lower cost."
         * any(row.on_frontier for row in fit.candidates),
         "\n".join(errors),
         _table("These change the numerics", fit.alternatives),

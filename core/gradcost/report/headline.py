@@ -78,7 +78,8 @@ def _peak(profile: Profile) -> list[str]:
             varying_peaks(memory),
         ]
     if profile.ranks and not profile.estimated:
-        lines.append(f"Of rank {fullest_rank(profile)}, the fullest of {len(profile.ranks)}")
+        rank, count = fullest_rank(profile), len(profile.ranks)
+        lines.append(f"These figures are for rank {rank}, the fullest of {count} ranks")
     return lines
 
 
@@ -101,7 +102,8 @@ def _predicted(profile: Profile) -> list[str]:
 
 def _step(profile: Profile) -> str:
     if profile.work is not None:
-        return f"{format_flops(profile.work.flops)}. An estimate has no time"
+        way_out = "give the card's rates" if profile.spec.gpu else "name a card with --gpu"
+        return f"{format_flops(profile.work.flops)}. To predict the time, {way_out}"
     time = profile.time
     if time.step_seconds is None or not time.samples_seconds:
         return "no step was timed"
@@ -133,7 +135,7 @@ def _leak(profile: Profile) -> list[str]:
         if growth.bytes_per_step
     ]
     if ranks := grows_elsewhere(profile):
-        return [f"in {ranks}, and not in the fullest"]
+        return [f"in {ranks}, but not in the fullest rank"]
     # A run that was cut short has not shown that it has none.
     return lines or ["0 B a step"] * (profile.memory.failed_request is None)
 

@@ -9,8 +9,8 @@ from gradcost.schema.answers import Candidate, Fit, Rung
 from gradcost.units import format_bytes
 
 LEGEND = (
-    "Nothing ran: bytes and times are predicted. What a card needs is torch's reserved memory, the "
-    "CUDA context and a margin."
+    "Nothing ran: bytes and times are predicted. The column “needs” adds up torch's reserved "
+    "memory, the CUDA context and a margin."
 )
 RULED_OUT = "too large even without activations"
 
@@ -116,10 +116,10 @@ def ladder_text(fit: Fit) -> str:
         "\n".join(map(inert, [LEGEND, *fit.notes, *remarks])),
     ]
     if first:
-        others = " For another rung's, add --rung NAME." * (len(fit.ladder or ()) > 1)
+        others = " For another row, add --rung NAME." * (len(fit.ladder or ()) > 1)
         parts += [
             inert(f"{first.title}. {first.changes_numerics or ''}".strip())
-            + f"\nThis is its code, and --save FILE writes its spec.{others}",
+            + f"\nThe code follows, and --save FILE writes the spec.{others}",
             inert_lines(first.snippet or "").rstrip(),
             (first.accelerate_config or "").rstrip(),
         ]

@@ -34,7 +34,7 @@ def varying_peaks(memory: Memory) -> str:
         ends = [f"{low:,} B", f"{high:,} B"]
     spread = f"from {ends[0]} to {ends[1]}" if low < high else ends[0]
     steps = f"{len(samples)} steps" if samples[1:] else "one step"
-    return f"The peaks differ: {spread} in {steps}. This is the largest recorded step's."
+    return f"The peaks differ: {spread} in {steps}. The largest recorded step is shown."
 
 
 def failed_request_sentence(memory: Memory) -> str:

@@ -18,7 +18,10 @@ from gradcost.spec.techniques.precision import Precision
 
 _ADAMW = "The spec names no optimizer, so this is for AdamW."
 _NO_OPTIMIZER = "There is no optimizer, so no state is counted. Name one, as in optimizer: adamw."
-_NO_RATES = "The card has no rates, so the ways are ranked by their ops' FLOPs and bytes."
+_NO_RATES = (
+    "No time is predicted, so the candidates are ranked by their ops' FLOPs and bytes. "
+    "To rank them by time, give the card's flops and bandwidth."
+)
 _EXPANDED = "It fits only with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
 _SCALED = "These figures are scaled up from an estimate of {} of the {} slices."
 
@@ -107,7 +110,7 @@ def _rung(found: Found, way: Candidate | None, estimates: Estimates) -> Rung:
     if fits and trial and trial.predicted and trials.plain.predicted:
         notes = [note for note in trial.predicted.notes if note not in trials.plain.predicted.notes]
         if trial.spec.accumulate > 1 and not mixes_samples(trials):
-            notes += doubts_about(trial, trials, "It")
+            notes += doubts_about(trial, trials, "This row")
         notes += [_EXPANDED] * (trial.spec.expandable_segments > trials.spec.expandable_segments)
     if trial and trial.estimated_slices:
         notes.append(_SCALED.format(trial.estimated_slices, trial.spec.accumulate))

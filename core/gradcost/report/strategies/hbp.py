@@ -11,7 +11,7 @@ _METHODS = {"recursion": "By the averaged recursion", "exact": "Exact blocks"}
 
 def cost_line(summary: HbpSummary | QuantitiesSummary) -> str:
     if summary.plain_step_seconds is None or summary.plain_step_peak_bytes is None:
-        return "Cost  the plain step does not fit"
+        return "Cost  unknown, because the plain step to compare with does not fit in memory"
     return (
         f"Cost  {summary.time_multiple:.2f}× the time of a plain step "
         f"({format_seconds(summary.plain_step_seconds)}), and {summary.peak_multiple:.2f}× its "

@@ -84,9 +84,10 @@ def can_estimate(fields: Mapping[str, Any]) -> bool:
 
 
 def strategy_title(fields: Mapping[str, Any]) -> str:
-    """Such as `checkpoint 50% in 4 slices` or `pipeline 2×8 1f1b`."""
+    """Such as `checkpoint 50% in 4 slices`, `plain, LoRA 16` or `pipeline 2×8 1f1b`."""
     techniques = techniques_of(fields)
     words = [dict(fields["strategy"])["kind"], *["forward"] * (not fields["backward"])]
     words += techniques.pop("strategy").words
     others = ", ".join(" ".join(other.words) for other in techniques.values() if other.words)
-    return " ".join([*words, others]).strip()
+    joint = " " if others.startswith(("in ", "with ")) else ", "
+    return joint.join(filter(None, [" ".join(words), others]))

@@ -59,7 +59,8 @@ class Compile(Technique):
         return bool(parallel and parallel.shards_weights and not self.blocks)
 
     def changed_numerics(self, own: Fields) -> str | None:
-        return None if own.compile else "Compiled code rounds differently, and draws other masks."
+        change = "Compiled code rounds differently, and draws different dropout masks."
+        return None if own.compile else change
 
     def write(self, code: Snippet) -> None:
         # A checkpoint plan is made for the compiled model.

@@ -137,7 +137,7 @@ class Optimizer(Technique):
 
     def changed_numerics(self, own: Fields) -> str | None:
         is_own = self.kind == own.optimizer.kind
-        return None if is_own else f"The optimizer {self.kind} takes other steps."
+        return None if is_own else f"The optimizer {self.kind} makes different updates."
 
     def write(self, code: Snippet) -> None:
         if self.extras:

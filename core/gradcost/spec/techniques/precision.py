@@ -50,7 +50,7 @@ class Precision(Technique):
         return self.autocast == "float16" and spec.optimizer.kind != "none"
 
     def changed_numerics(self, own: Fields) -> str | None:
-        return None if self.kind == own.precision else "A lower precision rounds more."
+        return None if self.kind == own.precision else "A lower precision adds rounding error."
 
     def write(self, code: Snippet) -> None:
         code.setup += [f"model.to(torch.{self.cast})"] * bool(self.cast)
