@@ -225,3 +225,13 @@ def half():
 def test_the_header_has_the_dtype_of_a_factorys_weights(precision, words):
     profile = profile_of({"kind": "python", "factory": f"{__file__}:half"}, precision=precision)
     assert words in headline_text(profile).partition("\n")[0]
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_t5_has_a_head_of_its_own_if_its_config_says_so_as_that_of_flan_t5_does(is_tied):
+    config = {"model_type": "t5", "d_model": 16, "d_ff": 16, "num_layers": 1, "vocab_size": 64}
+    name = "T5ForConditionalGeneration"
+    model = built(published(config | {"tie_word_embeddings": is_tied}, name)).model
+    assert (model.lm_head.weight is model.shared.weight) == is_tied
+    assert model.encoder.embed_tokens.weight is model.shared.weight
+    assert model.decoder.embed_tokens.weight is model.shared.weight

@@ -27,6 +27,7 @@ def build(section: HfModel, request: Request) -> Workload:
     _fill_token_ids(config, head.task)
     seed_everything(spec.seed)
     model = head.build(config)
+    configs.untie_head(given, model)
     notes += [*head.notes, *configs.what_was_left_out(given, model)]
     notes += configs.stop_layerdrop(model) if spec.estimate else []
     maker, task = BatchMaker(model, section, spec.batch_size or 1), head.task

@@ -83,6 +83,21 @@ def what_was_left_out(given: dict[str, Any], model: nn.Module) -> list[str]:
     return notes
 
 
+def untie_head(given: dict[str, Any], model: nn.Module) -> None:
+    """transformers 5 ties the head of the T5 family whatever the config says.
+
+    `from_pretrained` unties it again on finding both weights in the files, as those of Flan-T5
+    have. Built from the config alone, such a model would lack one matrix of the vocabulary's size.
+    """
+    asked = [part.get("tie_word_embeddings") for part in _parts(given)]
+    if False not in asked or True in asked:
+        return
+    head = getattr(model, "lm_head", None)
+    tables = (own.weight for own in model.modules() if isinstance(own, nn.Embedding))
+    if isinstance(head, nn.Linear) and any(head.weight is table for table in tables):
+        head.weight = nn.Parameter(head.weight.detach().clone())
+
+
 def stop_layerdrop(model: nn.Module) -> list[str]:
     """An estimate has one step, whose peak would be that of the layers it happened to draw."""
     holders = [own for part in model.modules() for own in (part, getattr(part, "config", part))]
