@@ -13,6 +13,7 @@ _LEGEND = (
     "Memory is what CUDA reports, rates are dense TFLOP/s, and the link is to another card,\n"
     "in one direction. --json gives the source of each figure."
 )
+_NO_OPTIMIZER = "No optimizer is counted. To count one, add --set optimizer=adamw"
 
 
 class Verdict(NamedTuple):
@@ -47,8 +48,15 @@ def verdict_of(profile: Profile) -> Verdict | None:
         fits=fits,
         is_close=gpu.too_close_to_call,
         needs=f"needs {format_bytes(needed)} of {format_bytes(gpu.card_bytes)}",
-        details=[total, *_remarks(gpu, fits)],
+        details=[total, *_remarks(gpu, fits), *[_NO_OPTIMIZER] * _lacks_optimizer(profile)],
     )
+
+
+def _lacks_optimizer(profile: Profile) -> bool:
+    """A Hub id has none, and would seem to fit in half of what its training needs."""
+    spec = profile.spec
+    may_bring_one = spec.model.kind in ("python", "script")
+    return spec.backward and spec.optimizer.kind == "none" and not may_bring_one
 
 
 def _remarks(gpu: GpuMemory, fits: bool) -> Iterator[str]:

@@ -96,6 +96,14 @@ def test_reports_give_the_verdict_and_keep_a_cards_name_as_text(roomy, small):
     assert "Does not fit" in page
 
 
+def test_a_verdict_on_training_says_so_if_it_counts_no_optimizer(roomy):
+    def text(**fields):
+        return profile_text(profile_of(MODEL, gpu="t4", device="cuda", **fields))
+
+    assert "No optimizer is counted" in text(optimizer="none")
+    assert "No optimizer is counted" not in text(optimizer="sgd") + profile_text(roomy)
+
+
 def test_a_head_that_no_longer_fits_regresses_although_its_peak_is_the_same(roomy, small):
     result = judged("a", "a.yaml", Measured(roomy), Measured(small), Gate())
     assert (result.outcome, result.reasons) == ("regressed", ["gpu"])
