@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, TypeVar
@@ -12,6 +13,8 @@ from gradcost.errors import SettingError
 from gradcost.units import parse_size
 
 DEFAULT_PORT = 8000
+DEFAULT_URL = f"http://127.0.0.1:{DEFAULT_PORT}"
+DEFAULT_DATA = "~/.local/share/gradcost"
 EMBEDDED_BROKER_FILE = "wakeups.db"
 
 T = TypeVar("T")
@@ -60,7 +63,7 @@ def memory_limit_bytes() -> int | None:
 
 
 def service_url() -> str:
-    return _read("URL", str) or f"http://127.0.0.1:{DEFAULT_PORT}"
+    return _read("URL", str) or DEFAULT_URL
 
 
 def service_token() -> str | None:
@@ -68,14 +71,15 @@ def service_token() -> str | None:
 
 
 def _default_data() -> Path:
-    return Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "gradcost"
+    home = os.environ.get("XDG_DATA_HOME")
+    return Path(home, "gradcost") if home else Path(DEFAULT_DATA)
 
 
 def _seconds(text: str) -> float:
-    seconds = float(text)
-    if not 0 < seconds < math.inf:
-        raise ValueError("Give a positive number of seconds.")
-    return seconds
+    with suppress(ValueError):
+        if 0 < (seconds := float(text)) < math.inf:
+            return seconds
+    raise ValueError("Give a positive number of seconds, without a unit.")
 
 
 def _count(text: str) -> int:

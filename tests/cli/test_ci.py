@@ -277,7 +277,7 @@ def test_diff_reads_files_of_every_format_so_far_and_refuses_others(tmp_path, ml
     assert sum(cause["change_bytes"] for cause in delta["causes"]) == delta["peak_bytes"]["change"]
     assert "| peak |" in gradcost("diff", old, new, "--markdown").stdout
     for wrong, words in [
-        (ROOT / "examples/lstm.json", "is no profile"),
+        (ROOT / "examples/lstm.json", "is not a gradcost profile"),
         (tmp_path / "none", "Cannot read"),
     ]:
         done = gradcost("diff", old, wrong)

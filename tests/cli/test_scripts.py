@@ -228,7 +228,7 @@ def test_a_command_in_yaml_keeps_its_spelling(tmp_path):
         ("python a.py", {"precision": "bf16"}, "precision: has no effect on a script"),
         ("python a.py", {"batch_size": 4}, "batch_size: has no effect"),
         ("python a.py", {"estimate": True}, "estimated only for a GPU"),
-        ("cd x && python a.py", {}, "no shell reads it"),
+        ("cd x && python a.py", {}, "runs without a shell"),
         (["python", "a.py", 0.1], {}, "Quote it"),
         ([], {}, "model.command"),
     ],

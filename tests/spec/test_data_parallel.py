@@ -29,7 +29,7 @@ def test_a_spec_without_it_is_stored_as_before():
     [
         (16, {}, "data_parallel.devices: is 16"),
         (4, {"accumulate": 3}, "share of the batch has 2 samples"),
-        ("ddp", {"strategy": "pipeline"}, "plain and checkpoint"),
+        ("ddp", {"strategy": "pipeline"}, "plain or checkpoint"),
         ("ddp", {"backward": False}, "backward"),
         ("ddp", {"optimizer": {"kind": "adamw", "in_backward": True}}, "in_backward"),
         ("fsdp", {"optimizer": "adamw-8bit"}, "Use ddp or zero1"),

@@ -62,7 +62,7 @@ def test_a_card_is_never_taken_for_one_that_looks_alike(typed):
         ({"gpu": {"memory": "8GB", "capability": "ampere"}}, "gpu.capability: .* such as 8.6"),
         ({"gpu": "t4", "device": "cpu"}, "device: is cpu, but gpu"),
         ({"gpu": "t4", "strategy": "hbp"}, "gpu: asks for an estimate"),
-        ({"expandable_segments": True}, "Add a card"),
+        ({"expandable_segments": True}, "Add one, as in gpu"),
     ],
 )
 def test_a_bad_card_is_refused_with_the_way_out(fields, message):

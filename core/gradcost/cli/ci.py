@@ -17,7 +17,10 @@ from gradcost.cli.files import check_writable, read_document
 from gradcost.cli.progress import ProgressLine
 from gradcost.errors import SettingError
 
-_NO_FORGE = "A comment needs the variables of GitHub Actions or GitLab CI, and they are not set."
+_NO_FORGE = (
+    "A comment can be posted only from GitHub Actions or GitLab CI, and neither GITHUB_REPOSITORY "
+    "nor GITLAB_CI is set."
+)
 _SAID = {
     "created": "The comment is posted.",
     "updated": "The comment is updated.",
@@ -33,7 +36,7 @@ def ci(options: Namespace) -> int:
     check_writable("--save", options.save)
     forge = forge_from_environment(os.environ)
     if options.comment and forge is None:
-        raise SettingError(f"{_NO_FORGE} Use --markdown FILE to see it.")
+        raise SettingError(f"{_NO_FORGE} Use --markdown FILE to see the comment.")
     with ProgressLine() as line, closing(_measurer(options.url, line)) as measurer:
         verdict = check(options.base, options.specs, measurer, forge)
     verdict = verdict.model_copy(update={"key": options.comment_key})

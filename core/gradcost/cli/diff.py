@@ -28,5 +28,8 @@ def _profile(given: str, url: str | None) -> Profile:
     else:
         profile = read_document(Path(given), Profile, "profile", "gradcost run --json")
     if profile.format > FORMAT:
-        raise SettingError(f"{given} is a profile of format {profile.format}. Upgrade gradcost.")
+        raise SettingError(
+            f"{given} is a profile of format {profile.format}, and this version reads up to format "
+            f"{FORMAT}. Upgrade gradcost."
+        )
     return profile

@@ -38,4 +38,4 @@ def read_document(file: Path, kind: type[M], what: str, writer: str) -> M:
         cause = f"{dotted(fault['loc'])}: {fault['msg']}" if fault["loc"] else fault["msg"]
     except UnicodeError:
         cause = "it is not text"
-    raise SettingError(f"{file} is no {what} ({cause}). `{writer}` writes one.")
+    raise SettingError(f"{file} is not a gradcost {what} ({cause}). `{writer}` writes one.")

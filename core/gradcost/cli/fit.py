@@ -9,7 +9,7 @@ from gradcost import settings
 from gradcost.cli.files import check_writable
 from gradcost.cli.progress import ProgressLine
 from gradcost.cli.result import show_fit
-from gradcost.cli.target import spec_of
+from gradcost.cli.target import factory_roots, refuse_bundle, spec_of
 from gradcost.client import Client
 from gradcost.errors import SettingError
 from gradcost.fit import solve
@@ -27,14 +27,17 @@ _ASKED = ("budget", "devices", "max_batch", "runs", "rung")
 def fit(options: Namespace) -> int:
     spec, asked = spec_of(options), {name: getattr(options, name) for name in _ASKED}
     if options.budget is None and spec.gpu is None:
-        raise SettingError("Give a card, as in --gpu rtx-4090, or a size, as in --budget 24GB.")
+        raise SettingError(
+            "fit needs to know how much memory there is. Give a card, as in --gpu rtx-4090, or a "
+            "size, as in --budget 24GB."
+        )
     question = parse_question({"spec": spec.model_dump(mode="json"), **asked})
     check_writable("--save", options.save)
     with ProgressLine() as line:
         answer = (
             _on_service(question, options.url, line)
             if options.url
-            else _here(question, options.spec, line)
+            else _here(question, factory_roots(options), line)
         )
     rung = answer.first_rung
     if options.save and (chosen := rung.way if rung else answer.best):
@@ -42,16 +45,15 @@ def fit(options: Namespace) -> int:
     return show_fit(answer, options.json)
 
 
-def _here(question: Question, file: Path, line: ProgressLine) -> Fit:
-    if question.spec.source is not None:
-        raise SettingError("The spec's source is a bundle on a service. Remove it, or give --url.")
+def _here(question: Question, roots: list[Path], line: ProgressLine) -> Fit:
+    refuse_bundle(question.spec, "give --url")
     launch = Launch(
         spec=question.spec,
         clock=Clock(excuses_imports=False),
         tick=line.show,
         output=line.pass_on,
         memory_limit_bytes=settings.memory_limit_bytes(),
-        roots=list(dict.fromkeys([Path.cwd(), file.absolute().parent])),
+        roots=roots,
     )
     with ForkServer(callers_environment(), preload=True) as server:
         return solve(question, partial(run_variant, server, launch))

@@ -25,5 +25,5 @@ def _of_worker() -> int:
     host = socket.gethostname()
     with closing(Database(Settings.from_environment().database_url)) as database:
         own = [w.id for w in workers.alive(database) if w.id.rpartition("-")[0] == host]
-    print(f"alive: {', '.join(own)}" if own else f"No worker of {host} has a heartbeat.")
+    print(f"alive: {', '.join(own)}" if own else f"No worker on {host} is alive.")
     return int(not own)

@@ -21,8 +21,8 @@ def prune(options: Namespace) -> None:
         found = retention.expired(database, options.older_than, options.keep or 0, options.per_name)
         if options.dry_run:
             print(
-                f"This would delete {_count(len(found), 'job')} from {database}, and the source "
-                "bundles that no job then names."
+                f"This would delete {_count(len(found), 'job')} from {database}, and the "
+                "uploaded source bundles that no remaining job uses."
             )
             return
         jobs = _count(retention.delete_all(database, found), "job")
@@ -47,7 +47,8 @@ def import_(options: Namespace) -> None:
 
 def _left(moved: transfer.Moved) -> str:
     present = f" It had {moved.present:,} already." * bool(moved.present)
-    return present + f" Left out, as not yet ended: {moved.unfinished:,}." * bool(moved.unfinished)
+    unfinished = f" Skipped {_count(moved.unfinished, 'job')} that had not ended."
+    return present + unfinished * bool(moved.unfinished)
 
 
 def _count(number: int, noun: str) -> str:

@@ -98,8 +98,8 @@ def _print(
             print(reply.text if options.json else text(reply.json()))
             following = reply.json()["next"]
     if following:
-        go_on = f", or go on with --cursor {following}" * ("cursor" in options)
-        print(f"There are more. --csv alone exports all. Or raise --limit{go_on}", file=sys.stderr)
+        go_on = f" For the next page, add --cursor {following}" * ("cursor" in options)
+        print(f"There are more rows. --csv without --limit prints all.{go_on}", file=sys.stderr)
 
 
 def _print_csv(client: Client, path: str, query: dict[str, Any]) -> str | None:

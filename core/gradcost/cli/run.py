@@ -8,30 +8,20 @@ from gradcost import settings
 from gradcost.cli.files import check_writable
 from gradcost.cli.progress import ProgressLine
 from gradcost.cli.result import show_result
-from gradcost.cli.target import factory_roots, spec_of
+from gradcost.cli.target import factory_roots, refuse_bundle, spec_of
 from gradcost.errors import SettingError
 from gradcost.launch import ForkServer, Launch
 from gradcost.launch.engine import BoundedLog
 from gradcost.launch.environment import callers_environment
 from gradcost.launch.variants import measure_or_estimate
+from gradcost.spec import Spec
 from gradcost.units import format_bytes
 
 
 def run(options: Namespace) -> int:
     spec = spec_of(options)
-    if spec.source is not None:
-        raise SettingError("The spec's source is a bundle on a service. Remove it, or use submit.")
-    if options.tensors and spec.model.kind == "script":
-        raise SettingError(
-            "--tensors is for a step that gradcost runs itself, and not for a script."
-        )
-    if options.tensors and not spec.backward:
-        raise SettingError("--tensors saves gradients, but the spec's backward is false.")
-    if spec.estimate and (options.tensors or options.trace):
-        raise SettingError("An estimate has no tensors and no trace. Leave out the flag.")
-    check_writable("--tensors", options.tensors)
-    check_writable("--trace", options.trace)
-    check_writable("--html", options.html)
+    refuse_bundle(spec, "use gradcost submit")
+    _check_outputs(spec, options)
     log = BoundedLog()
     with ForkServer(callers_environment(), preload=False) as server, ProgressLine() as line:
 
@@ -67,3 +57,23 @@ def run(options: Namespace) -> int:
         )
         return 1
     return 0
+
+
+def _check_outputs(spec: Spec, options: Namespace) -> None:
+    if options.tensors and spec.model.kind == "script":
+        raise SettingError(
+            "--tensors cannot save the gradients of a script. Leave it out, and save them in the "
+            "script."
+        )
+    if options.tensors and not spec.backward:
+        raise SettingError(
+            "--tensors saves gradients, but the spec's backward is false. Remove one of the two."
+        )
+    for flag in ("tensors", "trace", "html"):
+        file = getattr(options, flag)
+        if file and spec.estimate and flag != "html":
+            raise SettingError(
+                f"--{flag} needs a step that really runs, but this job is an estimate. "
+                f"Leave out --{flag}."
+            )
+        check_writable(f"--{flag}", file)

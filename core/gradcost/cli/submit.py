@@ -41,7 +41,10 @@ def sweep(options: Namespace) -> int:
     strategies = [each for text in options.strategy for each in _listed("--strategy", text)]
     sizes = [each for text in options.batch_size for each in _listed("--batch-size", text)]
     if not (strategies or sizes):
-        raise SettingError("Give a grid, such as: --strategy plain,checkpoint --batch-size 4,8,16")
+        raise SettingError(
+            "A sweep needs strategies or batch sizes to compare, as in: "
+            "--strategy plain,checkpoint --batch-size 4,8,16"
+        )
     with Client(options.url) as client:
         handle = client.sweep(spec, strategies=strategies, batch_sizes=sizes, name=options.name)
         address = f"Sweep {handle.id}: {client.url}/sweeps/{handle.id}"
@@ -61,7 +64,7 @@ def _listed(flag: str, text: str) -> list[object]:
     try:
         found = load_yaml(f"[{text}]")
     except (SpecError, ValueError) as error:
-        raise SettingError(f"{flag} is {text!r}, which is no list of values: {error}") from None
+        raise SettingError(f"{flag} is {text!r}, which is not a list: {error}") from None
     return list(found) if isinstance(found, list) else [text]
 
 

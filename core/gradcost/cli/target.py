@@ -5,6 +5,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from gradcost.cli.flags import SPEC_SUFFIXES
 from gradcost.errors import SettingError, SpecError
 from gradcost.spec import Spec, parse_spec
 from gradcost.spec.hub_names import is_hub_name
@@ -37,7 +38,9 @@ def spec_of(options: Namespace) -> Spec:
         for key in path[:-1]:
             section = section.setdefault(key, {})
             if not isinstance(section, dict):
-                raise SettingError(f"--set names {'.'.join(path)}, but {key} has no fields.")
+                raise SettingError(
+                    f"--set names {'.'.join(path)}, but {key} has no fields. Write {key}=VALUE."
+                )
         section[path[-1]] = value
     return parse_spec(document)
 
@@ -47,19 +50,27 @@ def factory_roots(options: Namespace) -> list[Path]:
     return list(dict.fromkeys([Path.cwd(), *folders]))
 
 
+def refuse_bundle(spec: Spec, way_out: str) -> None:
+    if spec.source is not None:
+        raise SettingError(
+            "The spec's field source names code that was uploaded to a service, so it cannot run "
+            f"here. Remove the field, or {way_out}."
+        )
+
+
 def _as_given(file: Path | None, words: list[str]) -> Spec:
     if file is not None and file.suffix == ".py":
         if not file.is_file():
             raise SettingError(f"There is no script {file}. Check its path.")
         file, words = None, ["python", str(file), *words]
     if file is not None and words:
-        raise SettingError(f"There is both the spec {file} and a command. Give one of the two.")
+        raise SettingError(f"You gave both the spec {file} and a command. Give one of the two.")
     if words:
         return parse_spec({"model": {"kind": "script", "command": words}})
     if file is None:
         raise SettingError(
-            "Give a spec's file, a model's id on the Hub, or a command after --, as in: "
-            "-- python train.py"
+            "There is nothing to measure. Give a spec file, a model's id on the Hugging Face Hub, "
+            "or a command after --, as in: -- python train.py"
         )
     if os.path.isfile(file / "config.json"):
         file /= "config.json"
@@ -71,7 +82,7 @@ def _as_given(file: Path | None, words: list[str]) -> Spec:
 def _names_a_hub_model(file: Path) -> bool:
     """A name that ends as a spec's does is a file that is missing, and not an id."""
     is_file = os.path.exists(file) and not os.path.isdir(file)
-    is_spec = file.suffix.lower() in (".json", ".yaml", ".yml", ".toml") and len(file.parts) < 3
+    is_spec = file.suffix.lower() in SPEC_SUFFIXES and len(file.parts) < 3
     return is_hub_name(str(file)) and not (is_file or is_spec)
 
 

@@ -17,6 +17,7 @@ from gradcost.system.redaction import hide_process
 from gradcost.system.signals import STOPPING_A_SERVICE, unwinding
 
 _STOP_SECONDS = 20
+_PART_ENDED = "gradcost: the API or the worker has ended, so the service stops. See the log above."
 _BANNER = """\
 gradcost is up at {url}
 Results are kept in {database}
@@ -49,7 +50,7 @@ def up(options: Namespace) -> int:
             where = database.url.database if database.is_sqlite else database
             print(_BANNER.format(url=url, database=where), flush=True)
         ended = parts.first_ended()
-        print("gradcost: a part of the service has ended, so the rest stops too.", file=sys.stderr)
+        print(_PART_ENDED, file=sys.stderr)
         return 2 if ended and ended.status == 2 else 1
     return 0
 

@@ -41,7 +41,7 @@ class Question(Section):
                 "is missing. Give one, such as 24GB, or a card, such as gpu: rtx-4090.", "budget"
             )
         if card is None and self.rung:
-            raise RefusalError("is for a card's ladder. Add a card, as in gpu: rtx-4090.", "rung")
+            raise RefusalError("needs a card to fit on. Add one, as with --gpu rtx-4090.", "rung")
         if card and not card.has_bf16 and "bf16" in self.spec.precision:
             raise RefusalError(
                 f"is {self.spec.precision}, but the card {card.name} has no bfloat16. "
@@ -55,13 +55,15 @@ class Question(Section):
     def _check_spec(self) -> Self:
         if self.spec.model.kind == "script":
             raise RefusalError(
-                "is a script, whose step gradcost cannot change. Give a factory, of kind python.",
+                "is a script, whose step gradcost cannot change. Give a function that builds the "
+                "model, as in model: {kind: python, factory: model.py:build}.",
                 "spec",
                 "model",
             )
         if not self.spec.strategy.can_estimate:
             raise RefusalError(
-                f"is {self.spec.strategy.kind}, and a fit is for an ordinary step. Remove it.",
+                f"is {self.spec.strategy.kind}, but fit searches only ordinary training steps. "
+                "Remove it.",
                 "spec",
                 "strategy",
             )

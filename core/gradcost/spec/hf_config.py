@@ -38,7 +38,8 @@ def checked_config(config: dict[str, Any]) -> dict[str, Any]:
     if "model_type" not in config and "pretrained_cfg" in config:
         name = brief(config.get("architecture"))
         raise RefusalError(
-            f"is missing, as in timm's. Use kind timm, with the name {name}.", "model_type"
+            f"is missing, because this is a timm config. Use kind timm, with the name {name}.",
+            "model_type",
         )
     if not isinstance(config.get("model_type"), str):
         raise RefusalError("is missing. Name the architecture, such as gpt2.", "model_type")

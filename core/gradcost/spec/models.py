@@ -130,7 +130,7 @@ class _LibraryModel(Section):
         for key, value in self.args.items():
             if _LOADS_WEIGHTS.search(key) and value:
                 raise RefusalError(
-                    "would load weights. Random ones cost the same, so remove it.", "args", key
+                    "would load weights. Random weights cost the same, so remove it.", "args", key
                 )
         return self
 
@@ -171,7 +171,9 @@ def _as_words(given: object) -> object:
     if isinstance(given, str):
         given = shlex.split(given)
         for word in _SHELL_WORDS.intersection(given):
-            raise ValueError(f"has {word}, but no shell reads it. Write [bash, -c, '...'].")
+            raise ValueError(
+                f"has {word}, but the command runs without a shell. Write [bash, -c, '...']."
+            )
     if not isinstance(given, list | tuple):
         return given
     for index, word in enumerate(given):

@@ -76,7 +76,7 @@ def _digits(name: str) -> list[str]:
 
 def advice(typed: str, valid: Collection[str]) -> str:
     if not valid:
-        return "None is taken here."
+        return "Nothing can be set here. Remove it."
     guess = nearest(typed, valid)
     if len(valid) <= _MOST_LISTED:
         return f"Did you mean {guess!r}? " * bool(guess) + f"Valid: {', '.join(valid)}."

@@ -20,7 +20,7 @@ LIBRARIES = ("gradcost", "python", "torch", *EXTRAS.values())
 
 def _version(given: object) -> object:
     if isinstance(given, float):
-        raise ValueError(f"was read as the number {given}, in which 2.10 is 2.1. Quote it.")
+        raise ValueError(f"was read as the number {given}, so 2.10 would mean 2.1. Quote it.")
     return str(given) if type(given) is int else given
 
 

@@ -199,7 +199,7 @@ class Spec(Section):
             self.__dict__.update(estimate=True, device="cuda")
         elif self.expandable_segments:
             raise RefusalError(
-                "is for a card's reserved memory. Add a card, as in gpu: h100-80gb.",
+                "has an effect only on an estimate for a GPU. Add one, as in gpu: h100-80gb.",
                 "expandable_segments",
             )
 
@@ -256,5 +256,5 @@ def _line(error: Mapping[str, Any]) -> str:
     cause = error.get("ctx", {}).get("error")
     place = (*error["loc"], *getattr(cause, "place", ()))
     if place[-1:] == ("[key]",):
-        return f"{dotted(place[:-1])}: a label's key has 1 to 100 characters and no colon."
+        return f"{dotted(place[:-1])}: a label's key must have 1 to 100 characters and no colon."
     return f"{dotted(place)}: {fault_of(error)}"

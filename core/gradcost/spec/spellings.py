@@ -37,7 +37,7 @@ _SIZE, _COUNT = "per_device_train_batch_size", "gradient_accumulation_steps"
 
 _DEVICES: Meanings = {
     "gpu|cuda:0": {"device": "cuda"},
-    r"(cuda|gpu):\d+": "a spec does not name a GPU. Use cuda, and set CUDA_VISIBLE_DEVICES.",
+    r"(cuda|gpu):\d+": "a spec cannot pick a GPU. Use cuda, and set CUDA_VISIBLE_DEVICES.",
     "mps|tpu|xla|xpu|npu|hpu|ipu": "gradcost measures only on cpu and cuda.",
 }
 _DTYPES: Meanings = {
@@ -69,7 +69,10 @@ _OPTIMIZERS: Meanings = {
     "adamwbnb8bit|adamw8bit": {"optimizer.kind": "adamw-8bit"},
     "torch.optim.adam": {"optimizer.kind": "adam"},
     "torch.optim.sgd": {"optimizer.kind": "sgd"},
-    "paged.*": f"paged state lies outside torch's allocator. Name one not paged. {_AS_SCRIPT}",
+    "paged.*": (
+        "a paged optimizer keeps its state outside torch's allocator. Name one that is not paged, "
+        f"such as adamw-8bit. {_AS_SCRIPT}"
+    ),
     "(n|r|sparse)adam|adam(ax|p|s|8bit)|ada(grad|delta|n)|(a|sign)sgd|sgd[pw]|lion.*|lamb": (
         f"a spec has no such optimizer. Return it from a python factory. {_AS_SCRIPT}"
     ),
@@ -136,12 +139,16 @@ _KEYS: dict[str, Rule] = {
     ),
     "gradient_checkpointing activation_checkpointing": _flag(_BLOCKS),
     "max_grad_norm gradient_clip_val": _clipping,
-    "gradient_clip_algorithm": _choice(None, {"norm": {}, ".*": "a spec clips only by norm."}),
+    "gradient_clip_algorithm": _choice(
+        None, {"norm": {}, ".*": "a spec clips only by norm. Use norm."}
+    ),
     "learning_rate lr": _renamed("optimizer.lr", Annotated[Number, Field(ge=0)]),
     "torch_compile": _flag({"compile": True}),
     "torch_compile_backend": _choice(None, {"inductor": {"compile": True}, ".*": _COMPILES}),
     "torch_compile_mode": _choice(None, {"default": {"compile": True}, ".*": _COMPILES}),
-    "use_liger_kernel": _flag("a spec has no Liger kernels. chunked_loss: true saves the logits."),
+    "use_liger_kernel": _flag(
+        "a spec has no Liger kernels. For the same saving on the logits, use chunked_loss: true."
+    ),
     "load_in_4bit": _flag({"quantize": "nf4"}),
     "load_in_8bit": _flag(f"a spec quantizes only to 4 bits, with quantize: nf4. {_AS_SCRIPT}"),
     # Their sizes are the same, and it does nothing without load_in_4bit.
@@ -153,13 +160,15 @@ _KEYS: dict[str, Rule] = {
     "use_dora": _flag({"lora.dora": True}),
     "devices num_nodes gpus num_processes": _choice(None, {r"1|\[0\]": {}, ".*": _SEVERAL}),
     "fsdp deepspeed": _choice(None, {"|false": {}, ".*": _SEVERAL}),
-    "attn_implementation use_cache": _refused("it is a key of an hf model's inline config."),
+    "attn_implementation use_cache": _refused(
+        "it belongs in an hf model's inline config. Move it to model.config."
+    ),
     "weight_decay adam_beta1 adam_beta2 adam_epsilon": _refused(
         "a spec's optimizer keeps torch's default. Remove it, or return your own optimizer from "
         "a python factory."
     ),
-    "max_steps": _refused("the length of a run changes no step. Remove it."),
-    "enable_checkpointing": _refused("saving weights is no part of a step. Remove it."),
+    "max_steps": _refused("the length of a run does not change a step. Remove it."),
+    "enable_checkpointing": _refused("saving weights is not part of a step. Remove it."),
     "trainer training_args": _refused("a spec has no such section. Move its keys to the top."),
     # These depend on other fields, and are settled last.
     "use_peft": _renamed("use_peft", bool),
@@ -191,7 +200,7 @@ def respelled(given: Mapping[str, Any]) -> dict[str, Any]:
     """A spec's top level, in gradcost's own keys and values."""
     if idle := [key for key in given if _OF_THE_RUN.fullmatch(str(key))]:
         others = f", and also {', '.join(key[:80] for key in idle[1:30])}" * bool(idle[1:])
-        raise RefusalError(f"is about a whole run, and not its step. Remove it{others}.", idle[0])
+        raise RefusalError(f"has no effect on a single step. Remove it{others}.", idle[0])
     fields, origins = dict(given), dict[str, str]()
     typed = _taken_out(fields)
     for key, (rule, value) in typed.items():

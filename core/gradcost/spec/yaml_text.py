@@ -134,7 +134,7 @@ def _refuse_split_number(before: yaml.Node, after: yaml.Node, place: Place) -> N
         raise SpecError(
             printable(
                 f"{dotted(place)}: the comma in {before.value[:40]},{after.value[:40]} at line "
-                f"{start.line + 1} parts two values. Write a number without commas, and with a "
+                f"{start.line + 1} separates two values. Write a number without commas, and with a "
                 "point for decimals."
             )
         )

@@ -66,7 +66,9 @@ class Checkpoint(Technique):
         if self.policy == "collection" and not self.keep:
             raise RefusalError("is missing. Name the modules whose outputs are kept.", "keep")
         if self.policy != "collection" and self.keep:
-            raise RefusalError(f"is for the policy collection, not {self.policy}.", "keep")
+            raise RefusalError(
+                f"is for the policy collection, not {self.policy}. Remove one of the two.", "keep"
+            )
         return self
 
     @property

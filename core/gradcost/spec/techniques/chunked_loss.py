@@ -25,7 +25,7 @@ _ON: Changes = {"chunked_loss": True}
 # Of the step's peak or its room. A smaller saving is not worth a change to the user's code.
 _LEAST_SAVING = 0.05
 _NEED_LOGITS = {
-    "pipeline": "its stages run exported graphs, in which the head cannot be put off",
+    "pipeline": "its stages run exported graphs, which always compute the whole logits",
     "hbp": "it needs the logits, for the Hessian of the loss",
     "quantities": "it needs the logits, for each sample's gradient",
 }

@@ -64,7 +64,7 @@ class DataParallel(Technique):
         if self.devices > MOST_RANKS and not spec.estimate:
             yield RefusalError(
                 f"is {self.devices}, but a job starts {MOST_RANKS} ranks at most. "
-                "Add estimate: true, which needs one process for any number.",
+                "Add estimate: true, which can predict any number of devices.",
                 "data_parallel",
                 "devices",
             )
@@ -81,7 +81,7 @@ class DataParallel(Technique):
     def _obstacles(self, spec: Fields) -> Iterator[str]:
         optimizer = spec.optimizer
         if spec.strategy.kind not in _STRATEGIES:
-            yield f"the strategy is {spec.strategy.kind}. It goes with plain and checkpoint."
+            yield f"the strategy is {spec.strategy.kind}. Use plain or checkpoint."
         if optimizer.in_backward:
             yield (
                 "optimizer.in_backward would update before the ranks have averaged their "

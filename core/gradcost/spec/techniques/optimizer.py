@@ -80,7 +80,7 @@ class Optimizer(Technique):
             if self.in_backward:
                 raise RefusalError("needs an optimizer, but kind is none. Name one.", "in_backward")
         elif self.implementation not in (None, *(known := _KINDS[self.kind].implementations)):
-            way_out = f"Use {' or '.join(known)}." if known else "It has only its own. Remove it."
+            way_out = f"Use {' or '.join(known)}." if known else "It has only one. Remove it."
             raise RefusalError(
                 f"is {self.implementation}, which {self.kind} lacks. {way_out}", "implementation"
             )

@@ -149,8 +149,8 @@ class Pipeline(Technique, Flow, Cuts):
         yield from too_many_slices(self.microbatches, spec, "strategy", "microbatches")
         if Precision.of(spec.precision).scales_loss(spec):
             yield RefusalError(
-                f"is {spec.precision}, whose loss scale the stages' optimizers do not share under "
-                "the strategy pipeline. Use amp-bf16.",
+                f"is {spec.precision}, which needs one loss scale for the whole model, but the "
+                "stages of the strategy pipeline cannot share one. Use amp-bf16.",
                 "precision",
             )
 
