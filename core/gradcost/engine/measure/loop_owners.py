@@ -18,7 +18,6 @@ from gradcost.engine.models.workload import tensors_in
 from gradcost.system.printable import printable
 
 # A wrapper and the model inside it have one path, so that wrapping renames nothing.
-_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
@@ -191,7 +190,7 @@ def _parameters_of(optimizer: torch.optim.Optimizer) -> dict[int, torch.Tensor]:
 
 
 def _wraps(module: nn.Module, name: str) -> bool:
-    return name in _WRAPPED or (name == "module" and isinstance(module, _PARALLEL))
+    return name in private.WRAPPED or (name == "module" and isinstance(module, _PARALLEL))
 
 
 def _unwrapped(module: nn.Module) -> Iterator[nn.Module]:
@@ -203,4 +202,4 @@ def _unwrapped(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _has_weights(module: nn.Module) -> bool:
-    return "_modules" in vars(module) and any(not p.is_meta for p in module.parameters())
+    return private.is_initialised(module) and any(not p.is_meta for p in module.parameters())

@@ -8,8 +8,8 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from functools import cache, partial
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -20,9 +20,8 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from gradcost.engine.measure import schedule
-from gradcost.engine.measure.boundaries import Boundaries
-from gradcost.engine.measure.collector import instances_of
+from gradcost.engine.measure import current, schedule
+from gradcost.engine.measure.boundaries import Boundaries, warn_if_endless
 from gradcost.engine.measure.history import TrackedStep
 from gradcost.engine.measure.leaks.roots import frame_variables
 from gradcost.engine.measure.loop_owners import LoopOwners
@@ -32,17 +31,18 @@ from gradcost.engine.measure.recorder.following import Follower, following
 from gradcost.engine.measure.recorder.lines import remove_retired
 from gradcost.engine.measure.tracker import StepKind, Tracker
 from gradcost.engine.measure.workers import workers_paused
+from gradcost.engine.ops.private import import_compiler
 from gradcost.engine.out_of_memory import is_out_of_memory
 from gradcost.errors import RecordingError
-from gradcost.wire import NO_STEP
 
-# The profiler keeps over a kilobyte for each event. A recording is broken off after so many calls
-# in a row that train nothing, as in an evaluation, and after so many of any kind.
-MOST_IDLE_CALLS = 20_000
-MOST_CALLS = 100_000
-_PASSES_WITHOUT_STEP = 10
-
-current: "Watcher | None" = None
+_WATCHED_TWICE = (
+    "This loop is already being watched, by `gradcost run`, the pytest marker or an outer "
+    "gradcost.watch, and only one can watch at a time. Remove this gradcost.watch, or the other."
+)
+_PROFILER_IS_TAKEN = (
+    "torch.profiler or gradcost.record is running, and torch allows one profiler at a time. "
+    "Move gradcost.watch outside that block."
+)
 
 
 class Watcher(Follower):
@@ -73,25 +73,20 @@ class Watcher(Follower):
         self._is_following = self._is_timed = self._may_resume = self._is_busy = False
         # Whether a step has ended where no recording can, and whether it prolongs the first.
         self._pending: bool | None = None
-        self._calls = self._idle_calls = self._first_passes = 0
+        self._calls, self._first_passes = schedule.RecordedCalls(), 0
 
     def start(self) -> None:
-        global current
-        if current is not None:
-            raise RecordingError("This loop is already being watched. Remove one of the two.")
+        if current.watcher is not None:
+            raise RecordingError(_WATCHED_TWICE)
         running.ask_for_profiler()
         if running.is_taken():
-            raise RecordingError(
-                "A profiler or a recording is running, and torch allows one at a time. "
-                "Watch outside its block."
-            )
+            raise RecordingError(_PROFILER_IS_TAKEN)
         # So that compiled functions can be told from the start. Any optimizer imports it anyway.
-        import torch._dynamo  # noqa: F401
+        import_compiler()
 
         # Kineto would log two lines for each recording.
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-        _hook_forks()
-        current = self
+        current.set_watcher(self)
         running.before_taking.append(self._give_way)
         self._whole.callback(running.before_taking.remove, self._give_way)
         self._whole.enter_context(
@@ -105,7 +100,6 @@ class Watcher(Follower):
 
     def stop(self, error: BaseException | None = None) -> None:
         """`error` is what ended the loop."""
-        global current
         try:
             if not self.is_done and self._pending is not None and error is None:
                 self._end_step(self._pending)
@@ -114,7 +108,7 @@ class Watcher(Follower):
         finally:
             self.leave_off()
             self._whole.close()
-            current = None
+            current.set_watcher(None)
 
     def leave_off(self) -> None:
         """All but the optimizer's hook, which must not go while torch is calling it."""
@@ -155,8 +149,8 @@ class Watcher(Follower):
         if self._is_busy or not self._is_own():
             return
         is_training = torch.is_grad_enabled()
-        self._calls += 1
-        self._idle_calls = 0 if is_training else self._idle_calls + 1
+        self._calls.total += 1
+        self._calls.idle = 0 if is_training else self._calls.idle + 1
         if running.is_in_module() or private.in_node():
             self._evaluations.note_call(False, self.tracker.history)
             return
@@ -192,27 +186,21 @@ class Watcher(Follower):
             return
         if is_backward and not self.tracker.history.steps:
             self._first_passes += 1
-            if self._first_passes == _PASSES_WITHOUT_STEP and not instances_of(
-                torch.optim.Optimizer
-            ):
-                print(
-                    f"gradcost: the loop trains, but has no optimizer. {NO_STEP}", file=sys.stderr
-                )
-        self._calls += 1
+            warn_if_endless(self._first_passes)
+        self._calls.total += 1
         # Without gradients and outside any module, it is most likely the optimizer's.
-        self._idle_calls += torch.is_grad_enabled() and not running.is_in_module()
-        is_long = self._idle_calls > MOST_IDLE_CALLS or self._calls > MOST_CALLS
-        if is_long and not (running.is_in_module() or private.in_node()):
+        self._calls.idle += torch.is_grad_enabled() and not running.is_in_module()
+        if self._calls.are_too_many and not (running.is_in_module() or private.in_node()):
             with self._working():
                 self._limit_recording()
 
     def _limit_recording(self) -> None:
-        if self._idle_calls > MOST_IDLE_CALLS or self._calls > MOST_CALLS:
-            self._interrupt(may_resume=self._idle_calls > MOST_IDLE_CALLS)
+        if self._calls.are_too_many:
+            self._interrupt(may_resume=self._calls.have_long_been_idle)
 
     def _interrupt(self, may_resume: bool) -> None:
         self._may_resume, self.has_missed_calls = may_resume, True
-        self._calls = self._idle_calls = 0
+        self._calls = schedule.RecordedCalls()
         self.tracker.interrupt()
 
     def _give_way(self) -> None:
@@ -270,8 +258,7 @@ class Watcher(Follower):
             self.owners.find_models()
         tracker.end_step(prolongs_first and history.steps > 0)
         self._first_step.close()
-        self._calls = self._idle_calls = 0
-        self._may_resume = False
+        self._calls, self._may_resume = schedule.RecordedCalls(), False
         # The warm-up alone would say nothing of the loop.
         last = self.steps and max(self.steps, tracker.device.warm_up_steps + 1)
         self.is_done = history.steps == last
@@ -352,27 +339,6 @@ class Watcher(Follower):
             self.on_error(error)
         finally:
             self._is_busy = was_busy
-
-
-def kept_out() -> AbstractContextManager[None]:
-    """Around passes that are no part of the loop's steps, such as a planner's."""
-    return nullcontext() if current is None else current.aside()
-
-
-@cache
-def _hook_forks() -> None:
-    os.register_at_fork(after_in_child=_leave_child_alone)
-
-
-def _leave_child_alone() -> None:
-    """A forked process, such as a DataLoader's worker, would go on recording for nobody."""
-    global current
-    if (inherited := current) is not None:
-        current = None
-        inherited.is_done = True
-        with suppress(Exception):
-            inherited.tracker.forsake()
-            inherited.leave_off()
 
 
 def _first_parameter(optimizer: torch.optim.Optimizer) -> torch.Tensor | None:

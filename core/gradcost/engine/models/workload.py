@@ -11,9 +11,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils._pytree import tree_leaves, tree_map
 
 from gradcost.engine.models.quantized import move
+from gradcost.engine.ops.private import tree_leaves, tree_map
 from gradcost.errors import SpecError
 from gradcost.spec.names import advice
 

@@ -1,6 +1,6 @@
 """A dispatch mode that leaves the compiler alone."""
 
-from torch.utils._python_dispatch import TorchDispatchMode
+from gradcost.engine.ops.private import TorchDispatchMode
 
 
 class EagerMode(TorchDispatchMode):

@@ -10,8 +10,40 @@ from typing import Any
 import torch
 from torch.autograd import profiler_legacy
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils._python_dispatch import _disable_current_modes
+
+from gradcost.engine.ops.torch_names import imports_checked, require
+
+with imports_checked():
+    from torch.nn.modules.batchnorm import _BatchNorm
+    from torch.utils import _pytree
+    from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+    from torch.utils._python_dispatch import _disable_current_modes
+
+require(
+    "torch._C",
+    "DisableTorchFunction DispatchKey DispatchKeySet _AutoDispatchBelowADInplaceOrView "
+    "_DisableAutocast _DisableTorchDispatch _ExcludeDispatchKeyGuard _IncludeDispatchKeyGuard "
+    "_disabled_torch_function_impl _dispatch_find_schema_or_throw _dispatch_get_all_op_names "
+    "_dispatch_has_kernel_for_dispatch_key _dispatch_tls_local_exclude_set "
+    "_dispatch_tls_local_include_set _parse_dispatch_key _set_throw_on_mutable_data_ptr "
+    "_storage_address",
+)
+require(
+    "torch._C._autograd",
+    "_disable_profiler_legacy _enable_profiler_legacy _enable_record_function",
+)
+require("torch.Tensor", "_base _make_wrapper_subclass _version")
+require("torch.library.Library", "_destroy")
+require("torch.UntypedStorage", "_set_cdata")
+require("torch.ops.aten.add.Tensor", "_schema")
+require(
+    "torch.ops.aten",
+    "_ctc_loss _log_softmax _scaled_dot_product_attention_math _scaled_dot_product_flash_attention",
+)
+require(
+    "torch.utils._pytree",
+    "TreeSpec tree_flatten tree_leaves tree_map tree_map_only tree_unflatten",
+)
 
 _C: Any = torch._C
 
@@ -25,10 +57,26 @@ COPIERS = ("__getstate__", "__deepcopy__", "_replicate_for_data_parallel")
 
 BatchNorm = _BatchNorm
 WeakStorage = StorageWeakRef
+TreeSpec = _pytree.TreeSpec
+tree_flatten = _pytree.tree_flatten
+tree_leaves = _pytree.tree_leaves
+tree_map = _pytree.tree_map
+tree_map_only = _pytree.tree_map_only
+tree_unflatten = _pytree.tree_unflatten
 without_torch_function = _C.DisableTorchFunction
 no_torch_function = _C._disabled_torch_function_impl
 storage_id: Callable[[torch.Tensor], int] = _C._storage_address
 has_kernel: Callable[[str, str], bool] = _C._dispatch_has_kernel_for_dispatch_key
+
+
+def import_compiler() -> None:
+    with imports_checked():
+        import torch._dynamo  # noqa: F401
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """What a view is a view of, and any other tensor itself."""
+    return tensor if tensor._base is None else tensor._base
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -135,6 +183,10 @@ def op_named(name: str) -> Any:
     return reduce(getattr, [*family.split("::"), overload or "default"], torch.ops)
 
 
+def has_schema(target: object) -> bool:
+    return hasattr(target, "_schema")
+
+
 def schema_of(op: Any) -> Any:
     return op._schema
 
@@ -146,7 +198,13 @@ def below_handler(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 def finished_work() -> Any:
     """What a collective gives to wait for."""
+    require("torch._C._distributed_c10d", "FakeWork")
     return _C._distributed_c10d.FakeWork().boxed()
+
+
+def register_fake_backend() -> None:
+    with imports_checked():
+        import torch.testing._internal.distributed.fake_pg  # noqa: F401
 
 
 def destroy(library: torch.library.Library) -> None:

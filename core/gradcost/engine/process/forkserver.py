@@ -23,6 +23,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from gradcost import wire
+from gradcost.errors import UnsupportedTorchError
+from gradcost.schema.job import Failure
 from gradcost.system.children import when_closed
 from gradcost.system.descendants import adopt_orphans, kill_descendants
 
@@ -38,7 +40,8 @@ def serve(connection: socket.socket, preload: bool) -> None:
     gc.disable()
     os.environ[wire.NVML_CHECK] = "1"
     if preload:
-        _preload()
+        with suppress(UnsupportedTorchError):  # Each job will meet the error, and report it.
+            _preload()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while descriptors := socket.recv_fds(connection, 1, 3)[1]:
         _fork(lambda: _monitor(connection, *descriptors))
@@ -121,7 +124,12 @@ def _engine(folder: Path, parent_pipe: int, log: int, events: int) -> None:
     if is_script:  # Its torch has to find GPUs as it does without gradcost.
         del os.environ[wire.NVML_CHECK]
         os.environ |= {} if _GIVEN_NVML_CHECK is None else {wire.NVML_CHECK: _GIVEN_NVML_CHECK}
-    process, *_ = (import_module(name) for name in (_SCRIPT if is_script else _ENGINE))
+    try:
+        process, *_ = (import_module(name) for name in (_SCRIPT if is_script else _ENGINE))
+    except UnsupportedTorchError as error:
+        failure = Failure.of(error).model_dump_json()
+        (folder / wire.FAILURE_FILE).write_text(failure, encoding="utf-8")
+        return
     gc.enable()
     process.main(folder, lambda text: _tell(events, wire.PROGRESS, text))
 

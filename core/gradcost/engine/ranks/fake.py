@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
 
 from torch import distributed
 
+from gradcost.engine.ops.private import register_fake_backend
 from gradcost.errors import SpecError
 
 
@@ -17,8 +17,7 @@ def as_rank(rank: int, count: int) -> Iterator[None]:
             "data_parallel: the model's code has started a process group of its own. Remove one "
             "of the two."
         )
-    # It registers the backend.
-    import_module("torch.testing._internal.distributed.fake_pg")
+    register_fake_backend()
     distributed.init_process_group("fake", rank=rank, world_size=count)
     try:
         yield

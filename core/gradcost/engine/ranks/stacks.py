@@ -7,6 +7,7 @@ import signal
 import time
 from pathlib import Path
 
+from gradcost.engine.measure.recorder.private import RUN_BACKWARD
 from gradcost.engine.measure.recorder.sources import is_users
 
 _ANSWER_SECONDS = 1
@@ -33,9 +34,9 @@ def place_in(stack: str) -> str:
         return "does not answer, as if it had been stopped"
     file, line, _ = next((frame for frame in frames if is_users(frame[0])), frames[0])
     innermost, _, function = frames[0]
-    is_waiting = f"torch{os.sep}distributed" in innermost or function == "_engine_run_backward"
+    is_waiting = f"torch{os.sep}distributed" in innermost or function == RUN_BACKWARD
     if is_waiting and not is_users(file):
-        return "waits for the others" if function != "_engine_run_backward" else "is in backward"
+        return "waits for the others" if function != RUN_BACKWARD else "is in backward"
     return f"{'waits for the others' if is_waiting else 'is'} at {Path(file).name}:{line}"
 
 

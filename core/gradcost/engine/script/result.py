@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gradcost import wire
+from gradcost.engine.ops.torch_names import RELEASES
 from gradcost.engine.script.exchange import UNLOADABLE_FILE, Report
-from gradcost.errors import JobFailedError, RecordingError, SpecError
+from gradcost.errors import JobFailedError, RecordingError, SpecError, UnsupportedTorchError
 from gradcost.profile import Profile, Rank
 from gradcost.schema.job import Failure
 from gradcost.system.children import describe_exit
@@ -117,9 +118,12 @@ def _failure_of_command(ending: Ending, has_profile: bool) -> Failure | None:
 
 def _unloadable(text: str) -> JobFailedError:
     python, *lines = printable(text).strip().splitlines()
+    raised, _, message = lines[-1].partition(": ")
+    if raised.endswith(UnsupportedTorchError.__name__):
+        return JobFailedError(f"The script runs in {python}. {message}", UnsupportedTorchError.kind)
     return JobFailedError(
-        f"gradcost cannot load in {python}: {lines[-1]}. It needs Python 3.11, torch 2.11 and "
-        "pydantic 2.12, or newer. Install gradcost in the script's environment.",
+        f"gradcost cannot load in {python}: {lines[-1]}. It needs torch {RELEASES}, and Python "
+        "3.11 and pydantic 2.12 or newer. Install gradcost in the script's environment.",
         RecordingError.kind,
         "\n".join(lines),
     )

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from gradcost.engine.models.workload import Workload
+from gradcost.engine.ops.private import tree_map_only
 from gradcost.engine.out_of_memory import is_out_of_memory
 from gradcost.engine.verify.determinism import NoDropout
 from gradcost.engine.verify.state import undisturbed

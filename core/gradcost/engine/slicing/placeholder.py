@@ -9,10 +9,10 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from gradcost.engine.ops import private
 from gradcost.engine.ops.forms import Form
+from gradcost.engine.ops.private import tree_map_only
 
 
 class Placeholder(Tensor):

@@ -9,7 +9,8 @@ from typing import Any, Self
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
+
+from gradcost.engine.ops.private import tree_leaves
 
 # Of any of the three. NumPy need not be installed.
 Generator = Any

@@ -12,6 +12,7 @@ from gradcost.engine.curvature.blocks.solvers import Limits
 from gradcost.engine.curvature.forward import plain_arithmetic, widened
 from gradcost.engine.curvature.memory import matrix_words, require_memory
 from gradcost.engine.measure.recorder.storages import storages_of
+from gradcost.engine.ops.private import base_of
 from gradcost.errors import CurvatureError
 
 Form = Literal["kronecker", "dense", "operator", "zero"]
@@ -139,7 +140,7 @@ def bytes_of(tensors: Iterable[Tensor]) -> int:
     for tensor in tensors:
         for storage in storages_of(tensor):
             sizes[storage.address] = storage.bytes
-            if isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter):
+            if isinstance(tensor, nn.Parameter) or isinstance(base_of(tensor), nn.Parameter):
                 models.add(storage.address)
     return sum(size for address, size in sizes.items() if address not in models)
 

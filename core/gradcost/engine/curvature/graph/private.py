@@ -9,6 +9,15 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
 
+from gradcost.engine.ops.torch_names import require
+
+require("torch", "_weight_norm")
+require("torch._C._autograd", "_get_sequence_nr _top_saved_tensors_default_hooks")
+require("torch._C._FunctionBase", "_raw_saved_tensors")
+require("torch._C._functions.AccumulateGrad", "_input_metadata _sequence_nr")
+require("torch.Tensor", "_backward_hooks")
+require(torch.nn.Module(), "_modules")
+
 # A backward node. Its "inputs" are the gradients of what its forward op put out.
 Node = Any
 
@@ -44,6 +53,11 @@ def saved_input(node: Node) -> Tensor:
     """The data that a Linear, convolution or norm op read."""
     name = {"Addmm": "mat1", "Mm": "self"}.get(kind_of(node), "input")
     return saved(node, name)  # type: ignore[no-any-return]
+
+
+def is_transposed(node: Node) -> bool:
+    """Whether it is that of a transposed convolution."""
+    return bool(getattr(node, "_saved_transposed", False))
 
 
 def is_mean(loss: Node) -> bool:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from gradcost.engine.curvature.forward import device_of, plain_arithmetic, same_forward
 from gradcost.engine.curvature.graph.network import Edge
@@ -26,6 +25,7 @@ from gradcost.engine.curvature.samples.terms import inputs_of, is_weight
 from gradcost.engine.measure.recorder.devices import allocated_bytes
 from gradcost.engine.models.workload import Workload
 from gradcost.engine.ops.eager_mode import EagerMode
+from gradcost.engine.ops.private import tree_leaves
 from gradcost.errors import BudgetError
 from gradcost.spec.techniques.budget import budget_bytes
 from gradcost.spec.techniques.curvature import Quantities, Quantity

@@ -15,7 +15,7 @@ from gradcost.engine.curvature.check import grad_or_zeros, rounding_of, spread, 
 from gradcost.engine.curvature.evaluation import evaluate
 from gradcost.engine.curvature.forward import random_state, same_forward, without_cudnn
 from gradcost.engine.curvature.graph.network import Edge
-from gradcost.engine.curvature.graph.private import kind_of, shape_of
+from gradcost.engine.curvature.graph.private import is_transposed, kind_of, shape_of
 from gradcost.engine.curvature.graph.probes import require_second_derivatives
 from gradcost.engine.curvature.samples.budget import unsliced
 from gradcost.engine.curvature.samples.compute import compute
@@ -143,7 +143,7 @@ class _Brute:
         yield quantity, name, outer[-1, -1], each.sum()
         if inner:
             (moved,) = self._tangents(parameter, unit, [output])
-            is_swapped = is_flipped or getattr(tap.node, "_saved_transposed", False)
+            is_swapped = is_flipped or is_transposed(tap.node)
             place = (unit.transpose(0, 1) if is_swapped else unit).flatten(1).sum(0).argmax()
             yield quantity, name, inner[0][place, place], moved.square().sum() / self._samples
 

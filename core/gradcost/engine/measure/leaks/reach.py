@@ -19,6 +19,7 @@ import torch
 from torch import nn
 
 from gradcost.engine.measure.leaks.roots import Named, is_projects, named
+from gradcost.engine.measure.recorder.private import MODULE_TABLES
 from gradcost.system.printable import printable
 
 _MOST_OBJECTS = 200_000
@@ -30,7 +31,6 @@ _POINTER_BYTES = 8
 _LEAVES = frozenset([int, float, complex, str, bytes, bytearray])
 _NOT_FOLLOWED = ("gradcost.", "logging", "threading", "_pytest.", "IPython.", "ipykernel.")
 _OF_DATA = ("builtins", "numpy", "torch")
-_MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 
 
 class Holder(NamedTuple):
@@ -208,7 +208,7 @@ def _closure(function: FunctionType) -> Iterator[Named]:
 def _attributes(value: object, kind: type) -> Iterator[Named]:
     with suppress(AttributeError, TypeError):
         for name, field in list(object.__getattribute__(value, "__dict__").items()):
-            if name in _MODULE_TABLES and issubclass(kind, nn.Module):
+            if name in MODULE_TABLES and issubclass(kind, nn.Module):
                 yield from field.items()
             elif name != "state" or not issubclass(kind, torch.optim.Optimizer):
                 yield str(name), field

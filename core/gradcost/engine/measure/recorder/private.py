@@ -10,8 +10,40 @@ from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
 import torch
-from torch._C._profiler import RecordScope, _EventType, _ExperimentalConfig, _RecordFunctionFast
 from torch.autograd.profiler import profile
+
+from gradcost.engine.ops.torch_names import imports_checked, require
+
+with imports_checked():
+    from torch._C._profiler import RecordScope, _EventType, _ExperimentalConfig, _RecordFunctionFast
+
+require(
+    "torch._C",
+    "DisableTorchFunction _current_graph_task_id _get_function_stack_at "
+    "_len_torch_function_stack _pop_torch_function_stack _push_on_torch_function_stack",
+)
+require(
+    "torch._C._autograd",
+    "_disable_profiler _enable_profiler _enable_record_function _get_sequence_nr "
+    "_prepare_profiler _profiler_enabled _record_function_with_args_enter "
+    "_record_function_with_args_exit",
+)
+require("torch._C._autograd._ProfilerResult", "events experimental_event_tree")
+require("torch._C._functions.AccumulateGrad", "_sequence_nr")
+require(
+    "torch._C._profiler._ProfilerEvent",
+    "children correlation_id end_time_ns extra_fields name start_tid start_time_ns tag",
+)
+require("torch._compile", "_disable_dynamo")
+require("torch.Tensor", "_indices _values")
+require("torch.autograd.profiler", "_is_profiler_enabled")
+require("torch.cuda", "_is_in_bad_fork")
+require("torch.ops.profiler", "_record_function_enter_new")
+require("torch.ops.profiler._record_function_exit", "_RecordFunction")
+require(
+    torch.nn.Module(),
+    "_buffers _call_impl _compiled_call_impl _forward_pre_hooks _modules _parameters",
+)
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -39,6 +71,11 @@ SHARDING_SPANS = (GATHERING_SPAN, REDUCING_SPAN)
 FSDP_PREFIX = "FSDP::"
 BEFORE_FORWARD_SPAN = "FSDP::pre_forward"
 OTHER_PASS_SPANS = ("FSDP::root_", "FSDP::pre_backward", "FSDP::post_backward")
+# The attributes in which a module holds its children and tensors, and a wrapper its model.
+MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+# The function in whose frame a thread stands while autograd runs a backward pass.
+RUN_BACKWARD = "_engine_run_backward"
 # On a CPU, autograd moves to another thread when backward passes nest deeper than this.
 MOST_NESTED_PASSES = 60
 
@@ -161,6 +198,7 @@ def around_compiled_calls(
     if (dynamo := sys.modules.get("torch._dynamo.eval_frame")) is None:
         yield
         return
+    require("torch._dynamo.eval_frame", "_TorchDynamoContext")
     name = "enter_exit_hooks"
 
     def read(context: object) -> Any:
@@ -230,13 +268,20 @@ def is_under_fsdp(module: torch.nn.Module) -> bool:
 def bucket_sizes(module: torch.nn.Module) -> set[int]:
     """In bytes, if it is a DistributedDataParallel."""
     logger = vars(module).get("logger") if "reducer" in vars(module) else None
-    facts = logger._get_ddp_logging_data().strs_map if logger else {}
+    if not logger:
+        return set()
+    require(logger, "_get_ddp_logging_data")
+    facts = logger._get_ddp_logging_data().strs_map
     listed = f"{facts.get('bucket_sizes', '')},{facts.get('rebuilt_bucket_sizes', '')}"
     return {int(size) for size in listed.split(",") if size.strip()}
 
 
 def node_number(node: Any) -> int:
     return int(node._sequence_nr())
+
+
+def is_initialised(module: torch.nn.Module) -> bool:
+    return "_modules" in vars(module)
 
 
 def children_of(module: torch.nn.Module) -> Mapping[str, torch.nn.Module | None]:

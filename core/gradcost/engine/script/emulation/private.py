@@ -5,8 +5,26 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
-from torch.utils import _device
+from torch.overrides import TorchFunctionMode
+
+from gradcost.engine.ops.torch_names import imports_checked, require
+
+with imports_checked():
+    from torch.overrides import _get_current_function_mode_stack
+    from torch.utils import _device
+
+require("torch._C", "DispatchKey TensorBase _EnableTorchFunction _accelerator_getAccelerator")
+require("torch._C._autograd", "_push_saved_tensors_default_hooks")
+require("torch._C._functorch", "get_unwrapped is_functorch_wrapped_tensor")
+require("torch._C._nn", "_parse_to")
+require("torch.UntypedStorage", "_cdata")
+require("torch.autograd", "_engine_run_backward")
+require("torch.cuda", "_lazy_init")
+require("torch.nn.parallel.DistributedDataParallel", "_post_forward _pre_forward")
+require("torch.ops.aten", "_local_scalar_dense")
+require("torch.ops.aten.add.Tensor", "_op_dk")
+require("torch.serialization", "_package_registry")
+require("torch.utils._device", "CURRENT_DEVICE _device_constructors")
 
 _C: Any = torch._C
 
@@ -55,6 +73,7 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
 
 def work_that_gave(result: object) -> Any:
     """What a collective gives to wait for."""
+    require("torch._C._distributed_c10d", "_create_work_from_future")
     future: torch.futures.Future[object] = torch.futures.Future()
     future.set_result(result)
     return _C._distributed_c10d._create_work_from_future(future).boxed()

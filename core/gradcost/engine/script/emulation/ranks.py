@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import distributed, nn
-from torch.utils._pytree import tree_map_only
 
+from gradcost.engine.ops.private import tree_map_only
 from gradcost.engine.script.emulation import private
 from gradcost.engine.script.emulation.cuda_api import Patch
 from gradcost.engine.script.emulation.kernels import ScriptKernels

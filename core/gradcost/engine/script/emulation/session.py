@@ -17,6 +17,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from gradcost.engine.estimate.session import kernels_skipped
 from gradcost.engine.measure.recorder import placement
 from gradcost.engine.ops import estimating
+from gradcost.engine.ops.private import import_compiler
 from gradcost.engine.script.emulation import cuda_api, headers, libraries, private, ranks
 from gradcost.engine.script.emulation.cuda_api import Patch
 from gradcost.engine.script.emulation.host import host_kernels_kept
@@ -55,7 +56,7 @@ def emulated(
 ) -> Iterator[Emulation]:
     """For this thread. `stop` has to end the script."""
     # With the real answers, since it reads some as it is imported.
-    import torch._dynamo
+    import_compiler()
 
     with ExitStack() as stack:
 

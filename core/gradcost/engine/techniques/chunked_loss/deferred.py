@@ -13,10 +13,9 @@ from weakref import WeakValueDictionary, ref
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gradcost.engine.measure.recorder.private import uncompiled
-from gradcost.engine.ops.private import has_kernel, without_data
+from gradcost.engine.ops.private import has_kernel, tree_leaves, tree_map_only, without_data
 from gradcost.engine.techniques.chunked_loss import private
 from gradcost.engine.techniques.chunked_loss.layout import RULES, Layout, indexed
 from gradcost.engine.techniques.chunked_loss.losses import LOSSES, Logits

@@ -15,8 +15,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from gradcost.engine.measure.recorder.private import uncompiled
+from gradcost.engine.ops.private import base_of
 from gradcost.engine.ops.shadowing import shadowed
-from gradcost.engine.techniques.chunked_loss import private
 
 _PRODUCTS = {torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__}
 
@@ -32,7 +32,7 @@ class Head(NamedTuple):
         own: Any = self.layer.weight
         if self.scopes == (self.layer,):
             return bool(weight.shape == own.shape)
-        return private.base_of(weight) is own and weight.shape == own.shape
+        return base_of(weight) is own and weight.shape == own.shape
 
 
 # Is given the head and the arguments of `linear`. None leaves the product to torch.

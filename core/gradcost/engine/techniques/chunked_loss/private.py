@@ -3,17 +3,20 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+
+from gradcost.engine.ops.torch_names import require
+
+require(
+    "torch._C",
+    "DisableTorchFunctionSubclass _DisableAutocast _DisableTorchDispatch _FunctionBase",
+)
+require("torch._C._autograd", "_top_saved_tensors_default_hooks")
 
 _C: Any = torch._C
 
 without_subclass_functions = _C.DisableTorchFunctionSubclass
 without_dispatch = _C._DisableTorchDispatch
 without_autocast = _C._DisableAutocast
-
-
-def base_of(tensor: Tensor) -> Tensor:
-    return tensor if tensor._base is None else tensor._base
 
 
 def is_custom(node: object) -> bool:

@@ -7,8 +7,8 @@ from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
+from gradcost.engine.ops.private import TreeSpec, tree_flatten, tree_unflatten
 from gradcost.errors import PipelineError
 
 _DEEPEST = 12

@@ -7,9 +7,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._ops import OpOverload
-from torch._subclasses import FakeTensorMode
-from torch.nn.modules.batchnorm import _NormBase as NormWithStatistics
+
+from gradcost.engine.ops.torch_names import imports_checked, require
+
+with imports_checked():
+    from torch._ops import OpOverload
+    from torch._subclasses import FakeTensorMode
+    from torch.nn.modules.batchnorm import _NormBase as NormWithStatistics
+
+require("torch.Tensor", "_version")
+require("torch.autograd", "_enable_record_function")
+require("torch.nn.RNNBase", "_init_flat_weights")
+require("torch.ops.aten", "_assert_tensor_metadata")
+require(
+    torch.nn.Module(),
+    "_backward_hooks _backward_pre_hooks _buffers _forward_hooks _forward_pre_hooks _modules "
+    "_non_persistent_buffers_set _parameters",
+)
 
 __all__ = ["FakeTensorMode", "NormWithStatistics", "OpOverload"]
 

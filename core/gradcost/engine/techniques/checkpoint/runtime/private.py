@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import _get_current_function_mode_stack
 
 from gradcost.engine.measure.recorder.private import (
     buffers_of,
@@ -16,6 +15,32 @@ from gradcost.engine.measure.recorder.private import (
     saves_of,
     without_torch_function,
 )
+from gradcost.engine.ops.torch_names import imports_checked, require
+
+with imports_checked():
+    from torch.overrides import _get_current_function_mode_stack
+
+require(
+    "torch._C",
+    "DispatchKey _AutoDispatchBelowADInplaceOrView _DisableAutocast _DisableTorchDispatch "
+    "_SetExcludeDispatchKeyGuard _current_graph_task_id _dispatch_keys _is_fwd_grad_enabled "
+    "_len_torch_dispatch_stack _pop_torch_dispatch_stack _push_on_torch_dispatch_stack "
+    "_set_grad_enabled",
+)
+require("torch._C._autograd", "_top_saved_tensors_default_hooks")
+require("torch._C._functions.AccumulateGrad", "_input_metadata")
+require("torch._C._functorch", "is_functorch_wrapped_tensor")
+require("torch.Generator", "_cdata")
+require("torch.Tensor", "_backward_hooks _is_zerotensor _post_accumulate_grad_hooks")
+require("torch.autograd.Variable._execution_engine", "queue_callback")
+require("torch.nn.Module", "_call_impl _compiled_call_impl")
+require(
+    "torch.nn.modules.module",
+    "_global_backward_hooks _global_backward_pre_hooks _global_forward_hooks "
+    "_global_forward_pre_hooks",
+)
+require("torch.nn.parallel.DistributedDataParallel", "_get_active_ddp_module")
+require("torch.ops.aten.add.Tensor", "_op")
 
 _C: Any = torch._C
 _VERSIONING = _C.DispatchKey.ADInplaceOrView

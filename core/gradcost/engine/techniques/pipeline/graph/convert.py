@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_map_only
 
 from gradcost.engine.measure.recorder import Visit
+from gradcost.engine.ops.private import tree_map_only
 from gradcost.engine.techniques.pipeline.graph.cut_points import Aliases, cut_points
 from gradcost.engine.techniques.pipeline.graph.export_guard import PLACE, NotExportableError
 from gradcost.engine.techniques.pipeline.graph.program import (

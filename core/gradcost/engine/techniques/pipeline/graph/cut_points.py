@@ -12,9 +12,8 @@ from math import prod
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
-from gradcost.engine.ops.private import storage_id
+from gradcost.engine.ops.private import has_schema, schema_of, storage_id, tree_leaves
 from gradcost.engine.ops.traits import STATISTICS, arguments_of, traits_of
 from gradcost.engine.techniques.pipeline.graph.program import Assign, Form, Op, last_uses, refs_in
 from gradcost.engine.techniques.pipeline.private import NormWithStatistics
@@ -74,7 +73,7 @@ class Aliases:
 
 
 def written_by(op: Op) -> list[int]:
-    if not hasattr(op.target, "_schema"):
+    if not has_schema(op.target):
         return []
     given = arguments_of(op.target, op.args, op.kwargs)
     names = [name for _, name in traits_of(op.target).written]
@@ -84,7 +83,7 @@ def written_by(op: Op) -> list[int]:
 
 
 def _aliased(op: Op, position: int, fakes: Mapping[int, Any]) -> list[int]:
-    schema = getattr(op.target, "_schema", None)
+    schema = schema_of(op.target) if has_schema(op.target) else None
     if schema is not None and any(result.alias_info for result in schema.returns):
         given = arguments_of(op.target, op.args, op.kwargs)
         return refs_in([given[a.name] for a in schema.arguments if a.alias_info])[:1]
@@ -132,7 +131,7 @@ def _transforms(ops: list[Op]) -> Iterator[tuple[int, int]]:
     """`vmap` and its kin appear as calls that switch a state of the process on and off."""
     opened = []
     for position, op in enumerate(ops):
-        name = "" if hasattr(op.target, "_schema") else getattr(op.target, "__name__", "")
+        name = "" if has_schema(op.target) else getattr(op.target, "__name__", "")
         if "increment_nesting" in name or "_enter_" in name:
             opened.append(position)
         elif opened and ("decrement_nesting" in name or "_exit_" in name):

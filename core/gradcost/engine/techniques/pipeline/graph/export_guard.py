@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from torch.fx.traceback import annotate
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
-from torch.utils._pytree import tree_leaves
 
 from gradcost.engine.measure.recorder import Visit
 from gradcost.engine.measure.recorder.hooks import around_modules
 from gradcost.engine.measure.recorder.sources import Sources
+from gradcost.engine.ops.private import tree_leaves
 from gradcost.engine.techniques.pipeline import private
 from gradcost.engine.techniques.pipeline.graph.attributes import Snapshot
 from gradcost.engine.verify.generators import RandomState, unseen_by_torch
