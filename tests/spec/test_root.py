@@ -128,7 +128,11 @@ def test_ten_thousand_layers_are_the_most():
         ),
         (layers({"type": "Linear", "in_features": 1}), "model.layers[0].out_features: is miss", ""),
         (layers({"type": "Dropout", "p": 2}), "model.layers[0].p: should be less", "is 2"),
-        (layers({"type": "Tanh", "inplace": True}), "model.layers[0].inplace", "Nothing can be set here"),
+        (
+            layers({"type": "Tanh", "inplace": True}),
+            "model.layers[0].inplace",
+            "Nothing can be set here",
+        ),
         (layers({"type": "Parallel", "branches": [7]}), "model.layers[0].branches[0]", "type"),
         (layers({"type": "Slice", "dim": 1, "index": 0, "stop": 1}), "model.layers[0]", "not both"),
         (layers(), "model.layers: should be a list", ""),

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from gradcost import Spec, SpecError
 from gradcost.spec import HfModel, Optimizer, parse_spec
 from gradcost.spec.reader import load_spec
-from gradcost.spec.spellings import RULES
+from gradcost.spec.spelling_table import RULES
 from tests.support.specs import ROOT
 
 GPT = {"kind": "zoo", "name": "gpt"}

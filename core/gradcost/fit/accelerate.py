@@ -6,12 +6,12 @@ from typing import Any
 import yaml
 
 from gradcost.spec import Spec
+from gradcost.spec.techniques.data_parallel import GPUS_OF_A_MACHINE
 
 _MIXED = {"amp-bf16": "bf16", "amp-fp16": "fp16"}
 _DEEPSPEED = "accelerate has ZeRO-1 only through DeepSpeed, which may need other memory."
 _PLAN = "Run the Trainer inside gradcost.auto_checkpoint, with the budget of the lines above."
 _ONE_MACHINE = "On several machines, also set num_machines, machine_rank and main_process_ip."
-_GPUS_OF_A_MACHINE = 8
 
 
 def accelerate_config(spec: Spec, device: str) -> str | None:
@@ -47,6 +47,6 @@ def accelerate_config(spec: Spec, device: str) -> str | None:
         f"TrainingArguments: {', '.join(arguments)}",
         *[_PLAN] * (spec.strategy.kind == "checkpoint" and not every_block),
         *[_DEEPSPEED] * (parallel.kind == "zero1"),
-        *[_ONE_MACHINE] * (parallel.devices > _GPUS_OF_A_MACHINE),
+        *[_ONE_MACHINE] * (parallel.devices > GPUS_OF_A_MACHINE),
     ]
     return "".join(f"# {line}\n" for line in comments) + yaml.safe_dump(config, sort_keys=False)

@@ -9,6 +9,7 @@ from gradcost.engine.ops.gpu_seconds import FITTED, chip_of, has_rates, kernel_s
 from gradcost.engine.ops.gpu_work import COLLECTIVE
 from gradcost.profile import Profile, Time, TimePrediction
 from gradcost.spec.cards import Card
+from gradcost.spec.techniques.data_parallel import GPUS_OF_A_MACHINE
 
 NO_TIME = Time(step_seconds=None, samples_seconds=[], recorded_seconds=None)
 # The mean errors that benchmarks/step_times.py gives, on rows that were left out of the fit. The
@@ -30,7 +31,7 @@ _HOST_BOUND = (
     "The card waits for Python for much of this step. So its time depends on the host's processor, "
     "and may be half or twice what is predicted."
 )
-_CARDS_A_MACHINE, _MUCH_WAITING = 8, 0.25
+_MUCH_WAITING = 0.25
 
 
 def predicted_time(profile: Profile, calls: list[Call], card: Card) -> tuple[Time, list[str]]:
@@ -65,7 +66,7 @@ def _doubts(launches: list[Launch], dtypes: set[str], card: Card) -> Iterator[st
     ranks = max((k.sizes[0] for k in kernels if k.family.startswith(COLLECTIVE)), default=1)
     if ranks > 1 and card.interconnect_bytes_per_second is None:
         yield _NO_LINK
-    if ranks > _CARDS_A_MACHINE:
+    if ranks > GPUS_OF_A_MACHINE:
         yield _ONE_MACHINE.format(ranks)
 
 

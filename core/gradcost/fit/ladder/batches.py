@@ -5,18 +5,21 @@ from functools import partial
 
 from gradcost.fit.batches import largest
 from gradcost.fit.ladder.estimates import Estimates
-from gradcost.fit.ladder.ways import BLOCKS, CHUNKED, GAPS
+from gradcost.fit.ladder.ways import GAPS
 from gradcost.fit.trials import Trial
 from gradcost.spec.techniques.base import Changes
+from gradcost.spec.techniques.checkpoint import BLOCKS
+from gradcost.spec.techniques.chunked_loss import CHUNKED
+from gradcost.spec.techniques.data_parallel import on_devices
 
 
 def largest_batches(estimates: Estimates, changes: Changes, devices: int) -> Iterator[Trial]:
     """Plain, with a chunked loss, and with checkpoints too. Sizes count each device's samples."""
     spec = estimates.trials.spec
     if devices > 1 and spec.backward:
-        sharded = changes | {"data_parallel": {"kind": "fsdp", "devices": devices}}
+        sharded = changes | on_devices("fsdp", devices)
         can_shard = estimates.trials.spec_of(sharded | {"batch_size": devices})
-        changes = sharded if can_shard else changes | {"data_parallel": {"devices": devices}}
+        changes = sharded if can_shard else changes | on_devices("ddp", devices)
     else:
         devices = 1
     lean = changes | (CHUNKED if estimates.sizes.has_large_logits else {})

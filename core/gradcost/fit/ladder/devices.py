@@ -3,9 +3,12 @@
 from math import ceil
 
 from gradcost.fit.ladder.estimates import Estimates
-from gradcost.fit.ladder.ways import BLOCKS, CHUNKED, GAPS
+from gradcost.fit.ladder.ways import GAPS
 from gradcost.fit.trials import Trial
 from gradcost.spec.techniques.base import Changes
+from gradcost.spec.techniques.checkpoint import BLOCKS
+from gradcost.spec.techniques.chunked_loss import CHUNKED
+from gradcost.spec.techniques.data_parallel import on_devices
 
 _MOST_CARDS = 4096
 _MOST_ESTIMATES = 4
@@ -59,7 +62,7 @@ def fewest_cards(estimates: Estimates) -> Trial | None:
 
 def _on(estimates: Estimates, count: int, lean: Changes) -> Changes:
     """With the smallest slices. Each card takes a sample at least, so the batch may grow."""
-    changes = lean | {"data_parallel": {"kind": "fsdp", "devices": count}}
+    changes = lean | on_devices("fsdp", count)
     if (samples := estimates.trials.spec.batch_size) is None:
         return changes
     return changes | {"batch_size": max(samples, count), "accumulate": max(1, samples // count)}

@@ -15,12 +15,11 @@ from gradcost.fit.trials import Trial
 from gradcost.spec import Spec
 from gradcost.spec.techniques.accumulation import MOST_SLICES
 from gradcost.spec.techniques.base import Changes
+from gradcost.spec.techniques.checkpoint import BLOCKS
+from gradcost.spec.techniques.chunked_loss import CHUNKED
+from gradcost.spec.techniques.data_parallel import on_devices, useful_kinds
 
-BLOCKS: Changes = {"strategy": {"kind": "checkpoint", "policy": "blocks"}}
-CHUNKED: Changes = {"chunked_loss": True}
 _SINGLE_OPS: Changes = {"strategy": {"kind": "checkpoint", "policy": "memory"}}
-# From the least communication to the least memory.
-_KINDS = ("ddp", "zero1", "zero2", "fsdp")
 # What a card must have for each byte of the peak: the margin, and gaps in the cache.
 GAPS = 1.06
 # Of the card's spare bytes, the share that a plan may fill.
@@ -85,8 +84,7 @@ class Ways:
         if (spec := self._estimates.trials.spec_of(self._changes)) is None:
             return
         devices = min(self._devices, spec.batch_size or self._devices) if self._may_slice else 1
-        kinds = [k for k in _KINDS if devices > 1 and (k != "zero1" or spec.optimizer.states)]
-        places: list[Changes] = [{"data_parallel": {"kind": k, "devices": devices}} for k in kinds]
+        places = [on_devices(kind, devices) for kind in useful_kinds(spec) if devices > 1]
         timings: list[Changes] = [{}]
         if 10 * self._sizes.held(spec).gradients > self._estimates.room_bytes:
             timings.append({"optimizer": spec.optimizer.model_dump() | {"in_backward": True}})

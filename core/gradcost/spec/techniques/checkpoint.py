@@ -20,6 +20,8 @@ from gradcost.spec.techniques.budget import StepBudget, budget_words
 
 Policy = Literal["memory", "speed", "tarjan", "collection", "blocks"]
 
+BLOCKS: Changes = {"strategy": {"kind": "checkpoint", "policy": "blocks"}}
+
 
 class Plain(Technique):
     """Ordinary autograd."""

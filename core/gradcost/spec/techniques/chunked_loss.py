@@ -21,7 +21,7 @@ from gradcost.spec.techniques.checkpoint import Checkpoint, Plain
 FEWEST_ROWS, _MOST_ROWS, _WIDTH_A_ROW = 128, 512, 8
 _FEWEST_CHUNKS = 4
 
-_ON: Changes = {"chunked_loss": True}
+CHUNKED: Changes = {"chunked_loss": True}
 # Of the step's peak or its room. A smaller saving is not worth a change to the user's code.
 _LEAST_SAVING = 0.05
 _NEED_LOGITS = {
@@ -62,7 +62,7 @@ class ChunkedLoss(Technique):
         # The last has the smallest weights, behind which the logits may have been hidden.
         if not (_saves(search, starts[0]) or _saves(search, starts[-1])):
             return starts
-        chunked = [start | _ON if _saves(search, start) else start for start in starts]
+        chunked = [start | CHUNKED if _saves(search, start) else start for start in starts]
         for start in chunked:
             search.predict(start)
         return chunked
@@ -70,7 +70,7 @@ class ChunkedLoss(Technique):
     @classmethod
     def ways_to_grow(cls, search: Search) -> Iterator[Way]:
         def chunked(way: Way, start: Changes, is_final: bool) -> Tried | None:
-            return way(start | _ON, is_final)
+            return way(start | CHUNKED, is_final)
 
         if _saves(search, {}):
             for way in (*Plain.ways_to_grow(search), *Checkpoint.ways_to_grow(search)):
@@ -82,7 +82,7 @@ def usual_chunk_rows(rows: int, width: int) -> int:
 
 
 def _saves(search: Search, start: Changes) -> bool:
-    whole, chunked = (search.predict(changes, keep=False) for changes in (start, start | _ON))
+    whole, chunked = (search.predict(changes, keep=False) for changes in (start, start | CHUNKED))
     if not (whole and whole.peak_bytes and chunked and chunked.peak_bytes):
         return False
     step_bytes = min(whole.peak_bytes, search.budget_bytes) - whole.resident_bytes

@@ -19,13 +19,15 @@ from gradcost.spec.techniques.base import (
     Way,
     needs_backward,
 )
-from gradcost.spec.techniques.checkpoint import Checkpoint, Plain
+from gradcost.spec.techniques.checkpoint import BLOCKS, Checkpoint, Plain
 from gradcost.spec.techniques.precision import Precision
 
 Kind = Literal["ddp", "zero1", "zero2", "fsdp"]
 
 MOST_RANKS = 64
 MOST_DEVICES = 65_536
+# More than these are taken to lie in several machines.
+GPUS_OF_A_MACHINE = 8
 # From the least communication to the least memory.
 _KINDS: tuple[Kind, ...] = ("ddp", "zero1", "zero2", "fsdp")
 _UNUSED = "# If some parameters get no gradient in a step, add find_unused_parameters=True."
@@ -142,18 +144,18 @@ class DataParallel(Technique):
             return starts
         left_open = []
         for start in filter(search.is_exact, starts):
-            kinds = [kind for kind in _KINDS if kind != "zero1" or search.spec.optimizer.states]
+            kinds = useful_kinds(search.spec)
             # No kind but the last holds less than all the weights.
             kinds = kinds[-1:] if search.weight_bytes > search.budget_bytes else kinds
-            if not any(search.fits(start | _changes(kind, devices)) for kind in kinds):
-                left_open.append(start | _changes("fsdp", devices))
+            if not any(search.fits(start | on_devices(kind, devices)) for kind in kinds):
+                left_open.append(start | on_devices("fsdp", devices))
         return [*starts, *(start for start in left_open if search.fits(start) is False)]
 
     @classmethod
     def ways_to_grow(cls, search: Search) -> Iterator[Way]:
         def sharded(way: Way, start: Changes, is_final: bool) -> Tried | None:
             devices = min(search.devices, start["batch_size"])
-            return way(start | _changes("fsdp", devices), is_final)
+            return way(start | on_devices("fsdp", devices), is_final)
 
         for way in (*Plain.ways_to_grow(search), *Checkpoint.ways_to_grow(search)):
             yield from [partial(sharded, way)] * (search.devices > 1)
@@ -162,10 +164,15 @@ class DataParallel(Technique):
     def smallest_on(cls, search: Search, devices: int) -> Changes | None:
         if _usable(search, devices) < devices:
             return None
-        return _changes("fsdp", devices) | {"strategy": {"kind": "checkpoint", "policy": "blocks"}}
+        return on_devices("fsdp", devices) | BLOCKS
 
 
-def _changes(kind: Kind, devices: int) -> Changes:
+def useful_kinds(spec: Fields) -> list[Kind]:
+    """`zero1` shards only the optimizer's state, so without any it saves nothing."""
+    return [kind for kind in _KINDS if kind != "zero1" or spec.optimizer.states]
+
+
+def on_devices(kind: Kind, devices: int) -> Changes:
     return {"data_parallel": {"kind": kind, "devices": devices}}
 
 
