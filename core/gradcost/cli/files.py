@@ -9,10 +9,9 @@ from pydantic import BaseModel, ValidationError
 
 from gradcost.errors import SettingError
 from gradcost.spec.names import dotted
+from gradcost.system.files import read_limited
 
 M = TypeVar("M", bound=BaseModel)
-
-_MAX_BYTES = 512 * 2**20
 
 
 def check_writable(flag: str, file: Path | None) -> None:
@@ -24,15 +23,10 @@ def check_writable(flag: str, file: Path | None) -> None:
 
 
 def read_document(file: Path, kind: type[M], what: str, writer: str) -> M:
+    content = read_limited(file, what)
     try:
-        with file.open("rb") as opened:
-            content = opened.read(_MAX_BYTES + 1)
-        if len(content) > _MAX_BYTES:
-            raise SettingError(f"{file} is too large for a {what}: it has over 512 MiB.")
         # A shell's redirection may have written UTF-16, or a byte-order mark.
         return kind.model_validate_json(content.decode(json.detect_encoding(content)))
-    except OSError as error:
-        raise SettingError(f"Cannot read the {what} {file}: {error.strerror}.") from None
     except ValidationError as error:
         fault = error.errors()[0]
         cause = f"{dotted(fault['loc'])}: {fault['msg']}" if fault["loc"] else fault["msg"]
