@@ -48,7 +48,7 @@ def test_a_link_becomes_a_plain_file_that_nothing_can_be_written_through(tmp_pat
 def test_sizes_are_limited_packed_and_unpacked(tmp_path, monkeypatch):
     monkeypatch.setattr(bundle, "MAX_BUNDLE_BYTES", 1000)
     monkeypatch.setattr(bundle, "MAX_UNPACKED_BYTES", 10_000)
-    with pytest.raises(BundleTooLargeError, match=r"1 files of 20\.0 kB"):
+    with pytest.raises(BundleTooLargeError, match=r"1 files with 20\.0 kB"):
         bundle.names_in(zipped([("zeros", bytes(20_000))]))
     (tmp_path / "weights.bin").write_bytes(os.urandom(2000))
     with pytest.raises(BundleTooLargeError, match=r"largest files are weights.bin .*`exclude`"):

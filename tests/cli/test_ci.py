@@ -80,7 +80,7 @@ def test_every_outcome_on_uncommitted_changes_and_the_checkout_is_left_as_it_was
         "moved": "unchanged",
     }
     assert (done.returncode, verdict["is_dirty"]) == (1, True)
-    assert "settings are the base's" in verdict["notes"][0]
+    assert "uses the base commit's limits" in verdict["notes"][0]
     assert "limits for typo" in verdict["notes"][1]
     assert "`spec.batch_size` from `8` to `null`" in (tmp_path / "comment.md").read_text()
     assert (sorted(project.root.rglob("*")), project.git("status", "--short")) == before

@@ -55,7 +55,10 @@ def test_a_fits_candidate_is_offered_to_those_who_may_run_it_and_runs_once(api, 
     row = Candidate(**row | dict.fromkeys(["fits", "on_frontier", "simulated"], False))
     path = f"/jobs/{Client(api.url).fit(spec, '1MB', max_batch=True).id}"
     assert claim(database).answer(NOTHING.model_copy(update={"candidates": [row]}), "")
-    assert "the one with the largest" in api.get(path).text and "fastest" not in api.get(path).text
+    assert (
+        "the way with the largest batch" in api.get(path).text
+        and "fastest" not in api.get(path).text
+    )
     fields = re.findall(r'"hidden" name="(\w+)" value="(.*?)"', api.get(path).text, re.DOTALL)
     form = {name: html.unescape(value) for name, value in fields}
     (made,) = {api.post("/new", data=form).headers["location"] for _ in range(2)}
@@ -127,7 +130,7 @@ def worker(device="cpu", gigabytes=8, allow_code=False, **fields):
         ),
         (
             [worker("cuda:0", 40, True, draining=True), worker()],
-            "every worker that could run it is draining",
+            "every worker that could run it is shutting down",
         ),
         ([worker("cpu", 40, True, draining=True)], "no worker with a cuda device is running"),
     ],

@@ -34,10 +34,11 @@ from gradcost.system.redaction import redacted
 logger = logging.getLogger(__name__)
 
 _Errors = type[Exception] | tuple[()]
+_STOPPED = "stopped: the job was cancelled, or requeued after this worker missed its heartbeats"
 _DISK_FULL = Failure(
     kind="disk_full",
-    message="The job was measured, but the database's disk has no room for its profile. "
-    "Once there is space, submit it anew.",
+    message="The job was measured, but the database's disk has no room for its profile. Free some "
+    "space on that disk, and submit the job again.",
 )
 
 
@@ -65,7 +66,7 @@ class Attempt:
             state = self._measure_and_save(server)
         except _StopError:
             handed_back = self._abort.is_set() and lease.hand_back()
-            state = "handed back" if handed_back else "stopped: cancelled, or its lease was lost"
+            state = "handed back" if handed_back else _STOPPED
         logger.info(state, extra=self._named)
 
     def _measure_and_save(self, server: ForkServer) -> str:
@@ -93,8 +94,13 @@ class Attempt:
         except GradcostError as error:
             failure = Failure.of(error)
         except Exception as error:
-            logger.exception("met a fault in the worker", extra=self._named)
-            message = f"The worker met {type(error).__name__}. Its own output has the details."
+            logger.exception(
+                "The job failed on an unexpected error in the worker.", extra=self._named
+            )
+            message = (
+                f"The worker failed with an unexpected {type(error).__name__}, which is probably "
+                "a bug in gradcost. The worker's own output has the traceback."
+            )
             failure = Failure(kind="internal_error", message=printable(message))
         self._save(partial(self._lease.fail, _redacted_failure(failure)))
         return f"failed: {failure.kind}"

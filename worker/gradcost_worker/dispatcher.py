@@ -60,7 +60,7 @@ class Dispatcher(threading.Thread):
                 except StoreError as error:
                     logger.warning("%s", error)
                 except Exception:
-                    logger.exception("met a fault, and carries on")
+                    logger.exception("Starting a job failed unexpectedly. The worker carries on.")
 
     def _fill(self, pool: ThreadPoolExecutor) -> None:
         database, passed = self._database, set()
@@ -90,7 +90,10 @@ class Dispatcher(threading.Thread):
         except StoreError as error:
             logger.warning("%s", error, extra=fields(job=lease.job_id))
         except Exception:
-            logger.exception("met a fault in the worker", extra=fields(job=lease.job_id))
+            logger.exception(
+                "The job stopped on an unexpected error in the worker.",
+                extra=fields(job=lease.job_id),
+            )
         finally:
             self._free.update(choice.held)
             self.wake()

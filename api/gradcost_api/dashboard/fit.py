@@ -48,7 +48,10 @@ def fit_page(
     if origin:
         job = jobs.get(context.database, origin)
         if is_script(job.spec):
-            raise ConflictError(f"Job {job.id} is a script's, which runs as it is and has no fit.")
+            raise ConflictError(
+                f"Job {job.id} measured a script, which gradcost runs unchanged. A fit needs a "
+                "spec that names a model, so that gradcost can try other settings."
+            )
         asked = jobs.get_fit(context.database, origin)[0] if job.kind == "fit" else {}
         posted = {
             "spec": spec_to_edit(job),

@@ -26,7 +26,9 @@ async def _posted(request: Request) -> dict[str, str]:
     try:
         return dict(parse_qsl(body.decode(), keep_blank_values=True, max_num_fields=500))
     except ValueError:
-        raise RequestError("This is not what the form sends. Reload the page.") from None
+        raise RequestError(
+            "The form's data could not be read. Reload the page, and send the form again."
+        ) from None
 
 
 Posted = Annotated[dict[str, str], Depends(_posted)]

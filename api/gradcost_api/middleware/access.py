@@ -37,11 +37,12 @@ class Caller:
         is_owner = self.token is not None and self.token.name == owner
         return self.may("submit" if is_owner else "admin")
 
-    def require(self, scope: Scope, doing: str = "This") -> None:
+    def require(self, scope: Scope, doing: str = "This request") -> None:
         if self.token and not self.may(scope):
             raise ForbiddenError(
                 f"{doing} needs the scope {scope}, and the token {self.token.name} has "
-                f"{', '.join(self.token.scopes)}. Ask for one that has it."
+                f"{', '.join(self.token.scopes)}. Ask the service's operator for a token with "
+                "that scope."
             )
 
     def require_ownership(self, owner: str | None, what: str) -> None:
@@ -97,7 +98,11 @@ class Gate:
     async def token_of(self, request: Request, secret: str) -> Token:
         token = (await self._current()).get(tokens.digest_of(secret.strip()))
         if token is None or token.revoked_at:
-            raise self._refusal(request, "This token is not valid here, or it was revoked.")
+            raise self._refusal(
+                request,
+                "This token is not valid here, or it was revoked. Check that it was copied "
+                "whole, or ask the service's operator for a new one.",
+            )
         return token
 
     @property
@@ -149,7 +154,11 @@ class Gate:
 
     def _take(self, who: str, per_minute: int | None) -> None:
         if per_minute and (seconds := self._buckets.take(who, per_minute, time.monotonic())):
-            raise LimitError(f"You may send {per_minute:,} requests a minute. Slow down.", seconds)
+            raise LimitError(
+                f"You have reached the limit of {per_minute:,} requests a minute. Wait and try "
+                "again, or ask the service's operator to raise GRADCOST_REQUESTS_PER_MINUTE.",
+                seconds,
+            )
 
 
 async def authorize(request: Request) -> None:

@@ -29,11 +29,19 @@ class Guard:
     def _refusal(self, request: Request) -> Response | None:
         host = request.headers.get("host", "").lower()
         if self._hosts is not None and _name(host) not in self._hosts:
-            message = f"The Host {brief(host)} is not this service's. Add it with --allow-host."
+            message = (
+                f"The service does not answer to the host name {brief(host)}. To allow that name, "
+                "start the service with --allow-host NAME."
+            )
             return refusal(request, "invalid_host", message)
         if _is_cross_site(request, host):
             origin = brief(request.headers.get("origin", "another site"))
-            return refusal(request, "cross_site", f"A page of {origin} may only link to this one.")
+            return refusal(
+                request,
+                "cross_site",
+                f"The request was refused, because it came from a page of {origin}. Other sites "
+                "may only link to this service. Open the dashboard itself.",
+            )
         return None
 
 

@@ -111,14 +111,17 @@ def add_handlers(app: FastAPI) -> None:
 
     @app.exception_handler(Exception)
     async def our_fault(request: Request, error: Exception) -> Response:
-        message = f"gradcost met {type(error).__name__}. The API's own output has the details."
+        message = (
+            f"The API failed with an unexpected {type(error).__name__}, which is probably a bug "
+            "in gradcost. The API's own output has the traceback."
+        )
         return refusal(request, "internal_error", message)
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         kind = {404: "not_found", 405: "method_not_allowed"}.get(error.status_code)
         path = request.scope["path"][:200]
-        message = f"{error.detail}: {request.method} {path}. See /docs."
+        message = f"{error.detail}: {request.method} {path}. The page /docs lists the routes."
         if is_for_a_person(request) and request.method == "GET":
             message = f"There is no page {path}."
         return refusal(request, kind or "invalid_request", message, error.headers)

@@ -30,7 +30,9 @@ async def read_body(request: Request, most_bytes: int) -> bytes:
             if len(body) > most_bytes:
                 break
     except ClientDisconnect:
-        raise RequestError("The request ended before its body did.") from None
+        raise RequestError(
+            "The connection closed before the request's body was complete. Send it again."
+        ) from None
     return bytes(body)
 
 

@@ -80,7 +80,7 @@ async def _history_query(
     repository: OptionalText = None,
     branch: OptionalText = None,
     default_branch: Annotated[
-        Sought, Query(description="What a branch's first point is held against.")
+        Sought, Query(description="The branch that another branch's first point is compared with.")
     ] = None,
     percent: Annotated[
         float, Query(ge=0, le=1e6, description="What counts as a change.")

@@ -13,7 +13,7 @@ from gradcost.system.printable import UNSTORABLE
 
 def _storable(text: str) -> str:
     if UNSTORABLE.search(text):
-        raise ValueError("holds a NUL. Remove it.")
+        raise ValueError("holds a NUL character. Remove it.")
     return text
 
 

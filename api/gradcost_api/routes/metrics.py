@@ -78,7 +78,9 @@ class _Gauges(Collector):
             gauges = []
         yield from gauges
         yield Gauge("gradcost_database_up", "Whether the database answers.", bool(gauges))
-        yield Gauge("gradcost_broker_up", "Whether the broker does.", self._context.broker.ping())
+        yield Gauge(
+            "gradcost_broker_up", "Whether the broker answers.", self._context.broker.ping()
+        )
 
     def _from_database(self) -> Iterator[Gauge]:
         database = self._context.database
@@ -89,12 +91,12 @@ class _Gauges(Collector):
         busy.update(d.partition(":")[0] for w in alive for j in w.jobs for d in j.devices or ())
         yield _by("status", "jobs", "Jobs that are stored.", listing.count_by_status(database))
         yield _by(
-            "kind", "failed_jobs", "Those that failed.", listing.count_by_error_kind(database)
+            "kind", "failed_jobs", "Stored jobs that failed.", listing.count_by_error_kind(database)
         )
-        yield Gauge("gradcost_oldest_queued_seconds", "The longest wait so far.", waited)
+        yield Gauge("gradcost_oldest_queued_seconds", "Age of the oldest queued job.", waited)
         yield Gauge("gradcost_workers", "Workers that are alive.", len(alive))
-        yield _by("kind", "devices", "Devices of those workers.", owned)
-        yield _by("kind", "busy_devices", "Those that have a job.", busy)
+        yield _by("kind", "devices", "Devices of the live workers.", owned)
+        yield _by("kind", "busy_devices", "Devices that are running a job.", busy)
 
 
 def _by(label: str, name: str, text: str, counts: Mapping[Any, int]) -> Gauge:

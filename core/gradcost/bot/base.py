@@ -37,7 +37,10 @@ def _resolved(git: Git, name: str) -> str:
         count = int(digits or 1)
         for parent in [1] * count if sign == "~" else [count] * bool(count):
             if len(parents := git.parents(commit)) < parent:
-                raise GitError(f"--base is {name}, but the history does not go back that far.")
+                raise GitError(
+                    f"--base is {name}, but the history does not go back that far. Name a later "
+                    "commit, or a branch such as main."
+                )
             commit = git.have(parents[parent - 1])
     return commit
 
@@ -54,7 +57,10 @@ def _from_remote(git: Git, name: str) -> str:
         listed = dict(line.split()[::-1] for line in git("ls-remote", remote, *refs).splitlines())
         for ref in filter(listed.__contains__, refs):
             return git.have(listed[ref])
-    raise GitError(f"--base is {name!r}, which is no branch, tag or commit here or on the remote.")
+    raise GitError(
+        f"--base is {name!r}, which is no branch, tag or commit here or on the remote. `git "
+        "branch --all` lists the branches."
+    )
 
 
 def _fork_point(git: Git, head: str, tip: str, name: str) -> str:
@@ -70,4 +76,7 @@ def _fork_point(git: Git, head: str, tip: str, name: str) -> str:
             git.fetch(tip, head, depth=depth)
         except GitError:
             git.fetch(tip, depth=depth)
-    raise GitError(f"--base is {name}, which has no history in common with HEAD.")
+    raise GitError(
+        f"--base is {name}, which has no history in common with HEAD. Name the branch that this "
+        "work started from."
+    )

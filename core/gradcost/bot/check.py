@@ -31,7 +31,8 @@ def check(
         config, notes = _base_config(base, newer)
         if not (patterns := patterns or list(dict.fromkeys(config.specs + newer.specs))):
             raise SettingError(
-                "No spec is named. Pass some, or list them as `specs` in gradcost.toml."
+                "No spec is named. Pass spec files as arguments, or list them as `specs` in "
+                "gradcost.toml."
             )
         pairs = paired(base, head, patterns, are_required=bool(given))
         setting = Setting(
@@ -65,11 +66,18 @@ def _base_config(base: Tree, newer: Config) -> tuple[Config, list[str]]:
         config = read_config(base.root, "the base")
     except SettingError as error:
         # Otherwise the pull request that mends them could never pass.
-        return Config(), [f"The default gate holds, because of {error}"]
+        return Config(), [
+            f"The default limits apply, because the base commit's settings cannot be read. {error}"
+        ]
     places = {"specs", "roots", "exclude"}
     if config.model_dump(exclude=places) == newer.model_dump(exclude=places):
         return config, []
-    return config, ["The gate's settings are the base's. The new ones hold once merged."]
+    return config, [
+        (
+            "This change edits gradcost's limits. The check uses the base commit's limits, and the "
+            "new ones apply once they are merged."
+        )
+    ]
 
 
 def _results(
@@ -116,17 +124,21 @@ def _notes(
         yield from (f"{spec.name} {t.unsteadiness}" for t in spec.techniques if t.unsteadiness)
     known = {key for pair in pairs for file in pair if file for key in (file.name, file.path)}
     if unused := ", ".join(key for key in config.spec if key not in known):
-        yield f"The settings have limits for {unused}, but no spec here has that name."
+        yield (
+            f"gradcost's settings have limits for {unused}, but no spec here has that name or "
+            "path. Correct the name, or remove those limits."
+        )
     lacking = {r.outcome for r in results if r.error and "FileNotFoundError" in r.error.message}
     if lacking and not is_local:
         yield (
-            "A service gets no untracked or ignored data. Put such files on the workers, and name "
-            "them by absolute paths."
+            "A file was not found. The service's workers get no data files that git ignores or "
+            "does not track. Put such files on the workers, and name them by absolute paths."
         )
     elif "base_failed" in lacking:
         yield (
-            "The base has the working tree's untracked and ignored data, but not its code, its "
-            "build folders, or what the head's run wrote."
+            "The base commit's run did not find a file. That run gets the working tree's "
+            "untracked and ignored data, but no untracked code, no build folders, and nothing "
+            "that the head's run wrote. Commit the file, or create it before gradcost ci runs."
         )
 
 

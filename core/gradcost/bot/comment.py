@@ -50,7 +50,7 @@ def comment_of(verdict: Verdict, files_url: Callable[[str], str] | None = None) 
         *notes[:_MOST_NOTES],
     ]
     is_blocked = not verdict.accepted and any(r.outcome == "regressed" for r in changed)
-    way_out = f" The label `{ACCEPTING_LABEL}` accepts a regression." * is_blocked
+    way_out = f" To accept the regression, add the label `{ACCEPTING_LABEL}`." * is_blocked
     footer = f"<sub>gradcost: {compared(verdict)}{way_out}</sub>"
     # What is kept back is for the folds' own words.
     budget = _Budget(MAX_COMMENT_BYTES - 1000 - _size(*top, footer))
@@ -95,7 +95,7 @@ def _table(rows: Iterable[str]) -> str:
 
 
 def _fold(title: str, body: str, left_out: int) -> str:
-    rest = f"{left_out} more do not fit here. The job's log has them all." if left_out else ""
+    rest = f"{left_out} more do not fit here. The CI job's log has them all." if left_out else ""
     return markdown.folded(title, "\n\n".join(filter(None, (body, rest)))) if body or rest else ""
 
 

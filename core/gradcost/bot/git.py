@@ -95,7 +95,10 @@ class Git:
     def fetch(self, *commits: str, depth: str = "--depth=1") -> None:
         """It adds objects, and moves no ref. A whole clone stays whole."""
         if (remote := self.remote) is None:
-            raise GitError(f"The clone lacks {commits[0]}, and has no remote to fetch it from.")
+            raise GitError(
+                f"The clone lacks the commit {commits[0]}, and has no remote to fetch it from. "
+                "Add a remote, or name a commit that the clone has with --base."
+            )
         quietly = ("--quiet", "--no-tags", "--no-write-fetch-head", "--no-recurse-submodules")
         self("fetch", *quietly, *[depth] * self.is_shallow, remote, *commits)
 

@@ -37,7 +37,10 @@ def from_root(root: Path, given: str) -> str:
     path = Path(given).absolute()
     path = path.parent.resolve() / path.name
     if not path.is_relative_to(root):
-        raise SettingError(f"The spec {given} is outside the repository, so the base has no copy.")
+        raise SettingError(
+            f"The spec {given} is outside the repository, so the base commit has no version of "
+            "it. Move it into the repository."
+        )
     return path.relative_to(root).as_posix()
 
 
@@ -49,7 +52,10 @@ def paired(base: Tree, head: Tree, patterns: Sequence[str], are_required: bool) 
     )
     for pattern in patterns if are_required or not (old or new) else ():
         if not (_found(base, pattern) or _found(head, pattern)):
-            raise SettingError(f"There is no spec {pattern}, in the working tree or in the base.")
+            raise SettingError(
+                f"There is no spec {pattern}, in the working tree or in the base commit. Check "
+                "the path, which is shown from the repository's root."
+            )
     gone = {path: file for path, file in old.items() if path not in new}
     pairs: list[Pair] = []
     for path, file in new.items():

@@ -84,7 +84,10 @@ def _fill_submodules(git: Git, commit: str, root: Path, index: Path) -> Iterator
     for path, pinned in _submodules(git, commit):
         if not (git.root / path / ".git").exists():
             if not (git.root / path).is_dir():
-                yield f"The base's submodule {path} is not in the working tree, and is empty."
+                yield (
+                    f"The base commit's submodule {path} is not in the working tree, so the base "
+                    "was measured with that folder empty."
+                )
             continue
         inner = Git(git.root / path)
         inner("read-tree", inner.have(pinned), GIT_INDEX_FILE=str(index))
@@ -128,7 +131,10 @@ def _copy_generated(git: Git, root: Path) -> list[str]:
     for path in copied:
         (root / path).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(git.root / path, root / path)
-    note = f"The base has the working tree's build products, such as {next(iter(copied), '')}."
+    note = (
+        "The base commit was measured with the working tree's build products, such as "
+        f"{next(iter(copied), '')}, so a change in compiled code does not show."
+    )
     return [note] * any(path.endswith(".so") for path in copied)
 
 

@@ -85,7 +85,10 @@ class Connection:
         with suppress(ValueError, KeyError, TypeError):
             refusal = reply.json()["error"]
             return reply, ServiceError(refusal["message"], refusal["kind"], reply.status_code)
-        message = f"{self.url} answered {reply.status_code} {reply.reason_phrase}. Is it gradcost?"
+        message = (
+            f"{self.url} answered {reply.status_code} {reply.reason_phrase}, and the reply is not "
+            "gradcost's. Check the URL, and any proxy in front of the service."
+        )
         return reply, ServiceError(message, status=reply.status_code)
 
 

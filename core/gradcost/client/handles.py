@@ -44,7 +44,10 @@ class JobHandle:
             if progress:
                 progress(job)
             if time.monotonic() >= deadline:
-                raise TimeoutError(f"Job {self.id} is still {job.status} after {timeout} s.")
+                raise TimeoutError(
+                    f"Job {self.id} is still {job.status} after {timeout} s. It was not "
+                    "cancelled, so you can wait for it again."
+                )
         if job.error is not None:
             raise job.error.as_error()
         if job.status == "cancelled":
@@ -113,7 +116,10 @@ class SweepHandle:
             if progress:
                 progress(sweep)
             if time.monotonic() >= deadline:
-                raise TimeoutError(f"Sweep {self.id} has not ended after {timeout} s.")
+                raise TimeoutError(
+                    f"Sweep {self.id} has not ended after {timeout} s. It was not cancelled, so "
+                    "you can wait for it again."
+                )
             time.sleep(_POLL_SECONDS)
         return sweep
 

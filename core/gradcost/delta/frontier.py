@@ -5,7 +5,7 @@ from typing import Literal
 
 from gradcost.schema.answers import Frontier, FrontierItem
 
-_UNTIMED = "An estimate has no time, so it has no place on the frontier."
+_UNTIMED = "Estimates are left out of the frontier, because they have no measured step time."
 
 
 def frontier_of(
@@ -43,11 +43,17 @@ def seconds_of(item: FrontierItem, per: str) -> float | None:
 
 def _notes(timed: Sequence[FrontierItem], per: str) -> Iterator[str]:
     if len({item.model for item in timed}) > 1:
-        yield "These jobs are of different models."
+        yield "These jobs are of different models, so their figures are not comparable."
     if len({item.environment for item in timed}) > 1:
-        yield "These jobs ran in different environments, which alone can move bytes and times."
+        yield (
+            "These jobs ran in different environments, which can change memory and time even for "
+            "the same spec."
+        )
     sizes = {item.batch_size for item in timed}
     if per == "step" and len(sizes) > 1:
         yield "The batches differ in size, so the steps do different amounts of work."
     if per == "sample" and None in sizes:
-        yield "A job whose spec has no batch_size has no time for a sample, and is left out."
+        yield (
+            "Jobs whose spec has no batch_size are left out, because their time per sample is "
+            "unknown."
+        )

@@ -38,7 +38,9 @@ def hardware_of(asked: Sequence[str], memory_limit_bytes: int | None) -> dict[st
         if name != "cpu" and not (gpus and name in ("cuda", *gpus)):
             seen = ", ".join(gpus) or "no GPU"
             why = fault or f"torch finds {seen} on this machine."
-            raise SettingError(f"--device is {name}, but {why}")
+            raise SettingError(
+                f"--device is {name}, but {why} Use --device cpu, or leave the flag out."
+            )
         devices += gpus if name == "cuda" else [name]
     if fault:
         logger.warning("Jobs run on the CPU, because %s", fault)
@@ -55,7 +57,10 @@ def _probe() -> Any:
         stdin=subprocess.DEVNULL,
     )
     if probe.returncode:
-        raise SettingError(f"torch does not load in this environment:\n{probe.stderr[-2000:]}")
+        raise SettingError(
+            "torch cannot be imported in this environment. Repair or reinstall it. The import "
+            f"ended with:\n{probe.stderr[-2000:]}"
+        )
     return json.loads(probe.stdout.splitlines()[-1])
 
 

@@ -66,8 +66,9 @@ class GpuSharing:
             if (held := self._held_bytes.get(gpu.removeprefix("GPU-"))) is not None:
                 holding = f", holding {format_bytes(held)}" * bool(held)
                 yield (
-                    f"Another process was using the GPU {gpu[:8]}{holding}. The bytes here are "
-                    "this job's alone, but its times may be too long."
+                    f"Another process was using the GPU {gpu[:8]}{holding}. The memory figures "
+                    "are this job's alone, but its times may be too long. Measure again on an "
+                    "idle GPU if the times matter."
                 )
 
     def _saw(self, gpu: str, held_bytes: int) -> None:

@@ -121,7 +121,11 @@ def _await_imports(engine: EngineProcess, launch: Launch) -> None:
         launch.tick("starting the engine")
         launch.check_time()
         if time.monotonic() > deadline:
-            raise JobFailedError(f"torch did not load within {_IMPORT_SECONDS} s.", "timeout")
+            raise JobFailedError(
+                f"torch did not load within {_IMPORT_SECONDS} s. Check that `python -c 'import "
+                "torch'` works on the machine that runs the job.",
+                "timeout",
+            )
         engine.poll(_TICK_SECONDS)
 
 
@@ -130,7 +134,8 @@ def _check_memory(grown_bytes: int, limit_bytes: int) -> None:
     if grown_bytes > limit_bytes + 256 * 2**20:
         raise JobFailedError(
             f"The job took {format_bytes(grown_bytes)} of host memory, and may use "
-            f"{format_bytes(limit_bytes)}. Use a smaller model or batch.",
+            f"{format_bytes(limit_bytes)}. Use a smaller model or batch, or raise "
+            "GRADCOST_MEMORY_LIMIT where the job runs.",
             "out_of_memory",
         )
 
@@ -149,5 +154,7 @@ def _outcome(engine: EngineProcess, sharing: GpuSharing) -> Outcome:
         return Outcome(profile, (folder / wire.TRACE_FILE).read_bytes(), failed)
     doing = engine.progress or "starting"
     raise JobFailedError(
-        f"The engine process {describe_exit(status)} while {doing}. See its log.", "crash"
+        f"The process that measures the job {describe_exit(status)} while {doing}. The job's log "
+        "has its last output.",
+        "crash",
     )

@@ -32,7 +32,7 @@ def measure_or_estimate(server: ForkServer, launch: Launch) -> Outcome:
         message = failure.message + late * isinstance(error, OutOfTimeError)
         raise failure.model_copy(update={"message": message}).as_error() from None
     needed = f"By an estimate, its peak is {format_bytes(estimate.profile.memory.peak_bytes)}."
-    message = f"{needed} {failure.message} `gradcost fit` finds a way."
+    message = f"{needed} {failure.message} `gradcost fit` searches for settings that fit."
     return replace(estimate, failure=failure.model_copy(update={"message": message}))
 
 

@@ -14,7 +14,7 @@ MAX_BUNDLE_BYTES = 64 * 2**20
 MAX_UNPACKED_BYTES = 512 * 2**20
 MAX_FILES = 100_000
 
-_WAY_OUT = "List what the model does not need under `exclude` in the settings."
+_WAY_OUT = "List the files that the model does not need under `exclude` in gradcost.toml."
 _CHUNK_BYTES = 2**20
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError)
 
@@ -52,17 +52,23 @@ def names_in(bundle: bytes) -> list[str]:
         with zipfile.ZipFile(io.BytesIO(bundle)) as archive:
             members = [member for member in archive.infolist() if not member.is_dir()]
     except (*_DAMAGE, IndexError, OSError) as error:
-        raise BundleError(f"The source bundle is no zip file: {error}.") from None
+        raise BundleError(
+            f"The source bundle is no zip file ({error}). Upload a zip of the source tree."
+        ) from None
     _check_unpacked([member.file_size for member in members])
     for member in members:
         name = member.filename
         if any(part in ("", ".", "..") for part in name.split("/")):
             raise BundleError(
-                f"The source bundle names {name[:200]!r}, which is no path inside it."
+                f"The source bundle names {name[:200]!r}, which is no path inside it. Use "
+                "relative paths without . or .. in them."
             )
         # Only these two stop at the size that a member declares.
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise BundleError(f"The source bundle's {name[:200]!r} is not stored or deflated.")
+            raise BundleError(
+                f"The source bundle's {name[:200]!r} is not stored or deflated. Make the zip with "
+                "the default compression and no password."
+            )
     return [member.filename for member in members]
 
 
@@ -86,6 +92,7 @@ def unpack(bundle: bytes, folder: Path, tick: Callable[[], object] = lambda: Non
 def _check_unpacked(sizes: list[int], hint: str = "") -> None:
     if len(sizes) > MAX_FILES or sum(sizes) > MAX_UNPACKED_BYTES:
         raise BundleTooLargeError(
-            f"The source bundle has {len(sizes):,} files of {format_bytes(sum(sizes))}, and may "
-            f"have {MAX_FILES:,} of {format_bytes(MAX_UNPACKED_BYTES)}.{hint} {_WAY_OUT}"
+            f"The source bundle has {len(sizes):,} files with {format_bytes(sum(sizes))} in all, "
+            f"and the limits are {MAX_FILES:,} files and "
+            f"{format_bytes(MAX_UNPACKED_BYTES)}.{hint} {_WAY_OUT}"
         )

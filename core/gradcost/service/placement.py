@@ -80,7 +80,7 @@ class Demand(Value):
             together = f", and for {place.devices} GPUs of one worker to be free at once"
             return "waiting for its turn" + together * (place.devices > 1)
         if self.place([worker.model_copy(update={"draining": False}) for worker in alive]):
-            return "waiting: every worker that could run it is draining"
+            return "waiting: every worker that could run it is shutting down"
         needs = self._unmet_by_all(alive)
         which = f" with {' and '.join(needs)}" if needs else ""
         return f"waiting: no worker{which} is running"

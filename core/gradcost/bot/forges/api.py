@@ -42,7 +42,10 @@ class Api:
         self._access = access
         self._root = _root(access)
         if not all(value.isascii() and value.isprintable() for value in access.headers.values()):
-            raise ForgeError(f"{access.token_variable} should be printable ASCII. Set it anew.")
+            raise ForgeError(
+                f"{access.token_variable} should be printable ASCII. Set it again, without a line "
+                "break or other stray characters."
+            )
         try:
             self._http = httpx.Client(
                 headers={"User-Agent": "gradcost", **access.headers},
@@ -53,7 +56,7 @@ class Api:
             )
         except (ImportError, OSError, ValueError, httpx.InvalidURL) as error:
             raise ForgeError(
-                f"No connection can be set up ({type(error).__name__}). "
+                f"No connection to {access.platform} can be set up ({type(error).__name__}). "
                 "Check HTTPS_PROXY, ALL_PROXY and SSL_CERT_FILE."
             ) from None
 
@@ -137,9 +140,12 @@ class Api:
         if status == 403:
             return ReadOnlyError(f"{cause}. {access.how_to_write}", status)
         advice = {
-            401: f"The token is wrong or has expired. Set {access.token_variable} anew.",
+            401: f"The token is wrong or has expired. Renew {access.token_variable}.",
             404: f"Check {access.url_variable}, and that the token can see the repository.",
-        }.get(status, "If the comment is too long, give each job fewer specs and its own key.")
+        }.get(
+            status,
+            "If the comment is too long, give each job fewer specs and its own --comment-key.",
+        )
         return ForgeError(f"{cause}. {advice}", status)
 
     def _clean(self, words: str) -> str:

@@ -26,7 +26,10 @@ def across_jobs(
 ) -> tuple[list[FunctionsInJob], str | None]:
     """One row for each job that succeeded, newest first."""
     if among.status not in (None, "succeeded"):
-        raise RequestError(f"status: is {among.status}, and only jobs that succeeded are summed.")
+        raise RequestError(
+            f"status: is {among.status}, but only jobs that succeeded are summed. Leave this "
+            "filter out."
+        )
     found, following = listing.page(database, replace(among, status="succeeded"), limit, cursor)
     sums = sums_by_job(database, [job.id for job in found], wanted)
     absent = {"functions": 0, **dict.fromkeys(SUMMED)}

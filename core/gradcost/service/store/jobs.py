@@ -54,7 +54,9 @@ def require_profile(database: Database, job_id: str) -> None:
     if job.peak_bytes is None:
         way_out = "Its error and log say why." if job.error else ""
         way_out = way_out if job.finished else f"Wait with GET /v1/jobs/{job_id}?wait=60."
-        raise ConflictError(f"Job {job_id} has no profile: it is {job.status}. {way_out}".strip())
+        raise ConflictError(
+            f"Job {job_id} has no profile: its status is {job.status}. {way_out}".strip()
+        )
 
 
 def cancel(database: Database, job_id: str) -> Job:

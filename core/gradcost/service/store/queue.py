@@ -27,8 +27,9 @@ _OF_AN_ATTEMPT = ("lease_ends", "worker", "devices", "ran_on", "progress", "star
 _REQUEUED = dict.fromkeys(_OF_AN_ATTEMPT) | {"status": "queued"}
 _GIVEN_UP = Failure(
     kind="worker_lost",
-    message=f"The job's worker stopped answering {MAX_LOST_LEASES} times, so it is not tried "
-    "again. Look at the workers' output, then submit it anew.",
+    message=f"A worker stopped answering while it ran this job, {MAX_LOST_LEASES} times over, so "
+    "the job is not tried again. The job may have used up the machine's memory. Look at the "
+    "workers' output, and then submit it again.",
 )
 
 logger = logging.getLogger(__name__)
@@ -123,7 +124,10 @@ def reap(database: Database) -> int:
     has_tries = jobs.c.lost_leases + 1 < MAX_LOST_LEASES
     failed = database.rows(lapsed.where(~has_tries).values(ending("failed", _GIVEN_UP)))
     requeued = database.rows(lapsed.where(has_tries).values(_REQUEUED))
-    for rows, fate in ((failed, "failed: worker_lost"), (requeued, "requeued: its lease lapsed")):
+    for rows, fate in (
+        (failed, "failed: worker_lost"),
+        (requeued, "requeued: its worker stopped answering"),
+    ):
         for row in rows:
             logger.warning(fate, extra=fields(job=row.id, attempt=row.attempt))
     return len(requeued)

@@ -21,7 +21,9 @@ _IS_FINISHED = jobs.c.status.not_in(UNFINISHED)
 def delete(database: Database, job_id: str) -> None:
     job = get(database, job_id)
     if not job.finished:
-        raise ConflictError(f"Job {job_id} is {job.status}. Cancel it first.")
+        raise ConflictError(
+            f"Job {job_id} is {job.status}, so it cannot be deleted. Cancel it first."
+        )
     delete_all(database, [job_id])
 
 

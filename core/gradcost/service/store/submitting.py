@@ -99,7 +99,8 @@ def _submit_row(
     asked = get_fit(database, job.id)[0] if job.kind == "fit" else None
     if job.uploaded or (job.spec, asked) != (row["spec"], question):
         raise ConflictError(
-            f"This Idempotency-Key made job {job.id}, from another spec. Use a new key."
+            f"This Idempotency-Key was already used for job {job.id}, with another spec. Use a "
+            "new key."
         )
     return job
 
@@ -126,7 +127,8 @@ def store_upload(
     is_alike = job.uploaded and job.error == failure
     if not (is_alike and results.profile(database, job.id) == profile.model_dump(mode="json")):
         raise ConflictError(
-            f"This Idempotency-Key made job {job.id}, from another request. Use a new key."
+            f"This Idempotency-Key was already used for job {job.id}, with another request. Use a "
+            "new key."
         )
     return job
 
@@ -135,8 +137,8 @@ def submit_sweep(database: Database, name: str, specs: Sequence[Spec], sender: S
     """Returns the sweep's id."""
     if sender.max_queued is not None and len(specs) > sender.max_queued:
         raise SpecTooLargeError(
-            f"These are {len(specs)} jobs, and at most {sender.max_queued} of yours may wait. "
-            "Split the sweep."
+            f"The sweep has {len(specs)} jobs, but at most {sender.max_queued} of your jobs may "
+            "be queued. Split the sweep."
         )
     sweep_id, now = secrets.token_hex(8), datetime.now(UTC)
     hashed, rows = hashlib.sha256(), list[dict[str, Any]]()
@@ -158,7 +160,8 @@ def submit_sweep(database: Database, name: str, specs: Sequence[Spec], sender: S
     earlier = _insert(database, sender, rows, lambda writer: writer.execute(insert), query)
     if earlier is not None and earlier.digest != digest:
         raise ConflictError(
-            f"This Idempotency-Key made sweep {earlier.id}, from another grid. Use a new key."
+            f"This Idempotency-Key was already used for sweep {earlier.id}, with another grid. "
+            "Use a new key."
         )
     return sweep_id if earlier is None else str(earlier.id)
 
@@ -206,7 +209,8 @@ def _add(
     for owner, most in limits.items():
         if connection.execute(_QUEUED_BY[owner is None], {"owner": owner}).scalar_one() > most:
             raise QueueFullError(
-                f"At most {most:,} of your jobs may be queued. Let some start, or cancel some."
+                f"At most {most:,} of your jobs may be queued. Wait until some have started, or "
+                "cancel some."
             )
 
 

@@ -30,7 +30,10 @@ from gradcost.spec.names import brief
 
 def get(database: Database, sweep_id: str, per: Literal["step", "sample"] | None = None) -> Sweep:
     if not (found := database.dicts(sa.select(sweeps).where(sweeps.c.id == as_id(sweep_id)))):
-        raise NotFoundError(f"There is no sweep {brief(sweep_id)}. A job has its own as sweep_id.")
+        raise NotFoundError(
+            f"There is no sweep {brief(sweep_id)}. Each job of a sweep has the sweep's id in its "
+            "field sweep_id."
+        )
     items = _items(database, jobs.c.sweep_id == sweep_id)
     finished = all(item.status not in UNFINISHED for item in items)
     return Sweep(**found[0], **dict(frontier_of(items, per)), finished=finished)

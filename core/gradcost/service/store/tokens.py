@@ -47,7 +47,8 @@ def create(database: Database, name: str, scopes: Collection[str]) -> tuple[Toke
     """The token and its secret, which cannot be had again."""
     if not re.fullmatch(r"\w[\w.@-]{0,63}", name, re.ASCII):
         raise SettingError(
-            f"A token's name has up to 64 letters, digits and . @ _ -, but is {brief(name)}."
+            f"The token's name is {brief(name)}. Use up to 64 letters, digits and the characters "
+            ". @ _ -"
         )
     for scope in {*scopes} - {*SCOPES}:
         raise SettingError(f"There is no scope {brief(scope)}. {advice(scope, SCOPES)}")
@@ -64,7 +65,9 @@ def create(database: Database, name: str, scopes: Collection[str]) -> tuple[Toke
         connection.execute(tokens.insert().values(**dict(token), digest=digest_of(secret)))
         namesakes = sa.select(sa.func.count()).where(tokens.c.name == name, _IS_LIVE)
         if connection.execute(namesakes).scalar_one() > 1:
-            raise ConflictError(f"There is a token named {name}. Revoke it, or use another name.")
+            raise ConflictError(
+                f"There is already a token named {name}. Revoke it, or use another name."
+            )
     return token, secret
 
 
@@ -73,7 +76,10 @@ def revoke(database: Database, name_or_id: str) -> list[Token]:
     is_named = (tokens.c.name == name_or_id) | (tokens.c.id == name_or_id)
     update = tokens.update().where(is_named, _IS_LIVE).values(revoked_at=datetime.now(UTC))
     if not (revoked := database.dicts(update.returning(tokens))):
-        raise NotFoundError(f"No token {brief(name_or_id)} is in use. See gradcost token list.")
+        raise NotFoundError(
+            f"No token with the name or id {brief(name_or_id)} is in use. `gradcost token list` "
+            "shows the tokens."
+        )
     return [Token(**row) for row in revoked]
 
 
