@@ -5,7 +5,7 @@ import torch
 from torch import distributed, nn
 from torch.utils.checkpoint import checkpoint
 
-from gradcost.engine.measure import watcher
+from gradcost.engine.measure import schedule
 from gradcost.engine.models.zoo.gpt import GPT, TokenLoss
 from gradcost.errors import EstimateError
 from gradcost.schema.job import is_estimate
@@ -144,7 +144,7 @@ def test_outputs_that_pile_up_leak_on_the_side_where_they_are_kept():
 
 
 def test_what_is_made_while_no_recording_runs_has_whole_blocks_too(monkeypatch):
-    monkeypatch.setattr(watcher, "MOST_IDLE_CALLS", 50)
+    monkeypatch.setattr(schedule, "MOST_IDLE_CALLS", 50)
 
     def script():
         model = linear().cuda()

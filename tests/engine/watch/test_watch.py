@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import gradcost
 from benchmarks.yardstick import step_peak_bytes
 from gradcost import Profile, RecordingError
-from gradcost.engine.measure import watcher
+from gradcost.engine.measure import current, schedule
 from tests.support.measuring import line_of, short
 
 WEIGHT_BYTES = 4 * (20 * 300 + 300 + 300 * 5 + 5)
@@ -115,7 +115,7 @@ def test_a_gans_models_are_named_and_its_two_updates_are_one_step():
         generator, critic = nn.Sequential(nn.Linear(4, 20)), mlp()
         optimizers = [torch.optim.Adam(model.parameters()) for model in (critic, generator)]
         for _ in range(20):
-            rounds.append(watcher.current.is_done)
+            rounds.append(current.watcher.is_done)
             for optimizer in optimizers:
                 optimizer.zero_grad()
                 critic(generator(torch.randn(8, 4))).sum().backward()
@@ -275,7 +275,7 @@ def test_weights_inside_a_mapped_file_are_parameters(tmp_path):
 
 
 def test_a_long_evaluation_is_recorded_in_part_and_training_after_it(monkeypatch):
-    monkeypatch.setattr(watcher, "MOST_IDLE_CALLS", 100)
+    monkeypatch.setattr(schedule, "MOST_IDLE_CALLS", 100)
     model = mlp()
 
     def evaluate(step):

@@ -4,10 +4,17 @@ A GAN's loop updates the discriminator and then the generator, and that is one s
 comes last is known only when the first comes round again. Until then, each prolongs the first step.
 """
 
+import sys
 from collections import Counter
+
+import torch
+
+from gradcost.engine.measure.collector import instances_of
+from gradcost.wire import NO_STEP
 
 # An optimizer that updates this often while the last one does not has taken its place.
 _MOST_UPDATES = 20
+_PASSES_WITHOUT_STEP = 10
 
 
 class Boundaries:
@@ -44,3 +51,9 @@ class Boundaries:
         prolongs = not self._is_told and self._is_learning and self._last is not None
         self._is_told = True
         return prolongs
+
+
+def warn_if_endless(backward_passes: int) -> None:
+    """After so many passes in the first step. Without an optimizer, that step would never end."""
+    if backward_passes == _PASSES_WITHOUT_STEP and not instances_of(torch.optim.Optimizer):
+        print(f"gradcost: the loop trains, but has no optimizer. {NO_STEP}", file=sys.stderr)

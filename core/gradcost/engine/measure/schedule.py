@@ -4,6 +4,8 @@ What a loop does now and then, it does in round steps, counted from 0 or from 1.
 are all recorded but for those between, and later ones are recorded more and more rarely.
 """
 
+from dataclasses import dataclass
+
 import torch
 
 from gradcost.engine.measure.history import History
@@ -17,6 +19,10 @@ _LATEST_FIRST_TIMED = 13
 _MOST_DENSE = 200
 _LEAST_CALLS = 500
 _MOST_LATE_EVALUATIONS = 3
+# The profiler keeps over a kilobyte for each event. A recording is broken off after so many calls
+# in a row that train nothing, as in an evaluation, and after so many of any kind.
+MOST_IDLE_CALLS = 20_000
+MOST_CALLS = 100_000
 
 
 def is_recorded(history: History, last: int | None) -> bool:
@@ -43,6 +49,23 @@ def has_census(number: int, last: int | None, is_dense: bool = False) -> bool:
     if is_dense and number % 5 == 0 and number <= _MOST_DENSE:
         return True
     return number <= SCRIPT_STEPS or number == last or number in _LATER
+
+
+@dataclass
+class RecordedCalls:
+    """How long the recording has become."""
+
+    total: int = 0
+    # The latest ones that trained nothing.
+    idle: int = 0
+
+    @property
+    def have_long_been_idle(self) -> bool:
+        return self.idle > MOST_IDLE_CALLS
+
+    @property
+    def are_too_many(self) -> bool:
+        return self.idle > MOST_IDLE_CALLS or self.total > MOST_CALLS
 
 
 class Evaluations:

@@ -6,10 +6,11 @@ from typing import Any, Self
 
 import torch
 
-from gradcost.engine.measure import watcher
+from gradcost.engine.measure import current
 from gradcost.engine.measure.profile import profile_of
 from gradcost.engine.measure.recorder import private
 from gradcost.engine.measure.watched import failure_text, watched_figures
+from gradcost.engine.measure.watcher import Watcher
 from gradcost.errors import RecordingError
 from gradcost.profile import Profile
 from gradcost.report.text import profile_text
@@ -29,7 +30,7 @@ class Watch:
         model = {"kind": "script", "command": ["python", program]}
         self._spec = parse_spec({"model": model, "name": name, "steps": steps})
         self._steps, self._device = steps and self._spec.steps, device
-        self._watcher: watcher.Watcher | None = None
+        self._watcher: Watcher | None = None
         self._result: Profile | RecordingError | None = None
 
     @property
@@ -44,7 +45,7 @@ class Watch:
         )
 
     def __enter__(self) -> Self:
-        started = watcher.Watcher(self._steps, sys._getframe(1), device=self._device)
+        started = Watcher(self._steps, sys._getframe(1), device=self._device)
         started.start()
         self._watcher, self._result = started, None
         return self
@@ -71,7 +72,7 @@ class Watch:
         """A notebook shows the report."""
         printer.text(str(self))
 
-    def _outcome(self, ended: watcher.Watcher, error: BaseException | None) -> Profile:
+    def _outcome(self, ended: Watcher, error: BaseException | None) -> Profile:
         steps = min(max(ended.tracker.history.steps, 1), MAX_STEPS)
         spec = self._spec if self._steps else self._spec.model_copy(update={"steps": steps})
         return profile_of(watched_figures(ended, error), spec, ended.tracker.device)
@@ -95,11 +96,11 @@ def watch(
 
 def step() -> None:
     """End a step, in a loop that has no optimizer. It does nothing unless the loop is watched."""
-    if watcher.current is not None:
+    if current.watcher is not None:
         _end_step()
 
 
 @private.uncompiled
 def _end_step() -> None:
-    if watcher.current is not None:
-        watcher.current.step()
+    if current.watcher is not None:
+        current.watcher.step()

@@ -40,7 +40,7 @@ _WATCHED_TWICE = (
     "gradcost.watch, and only one can watch at a time. Remove this gradcost.watch, or the other."
 )
 _PROFILER_IS_TAKEN = (
-    "torch.profiler or gradcost.record is running, and torch allows one profiler at a time. "
+    "torch.profiler or gradcost.record is running, and torch allows only one at a time. "
     "Move gradcost.watch outside that block."
 )
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradcost.engine.measure import watcher
+from gradcost.engine.measure import current
 from gradcost.engine.measure.collector import collector_paused
 from gradcost.engine.measure.recorder.allocations import Allocations
 from gradcost.engine.measure.recorder.live_tensors import nodes_behind
@@ -70,7 +70,7 @@ class DryRun:
 
     @contextmanager
     def undone(self) -> Iterator[None]:
-        with watcher.kept_out(), self._cleanup, torch.enable_grad():
+        with current.kept_out(), self._cleanup, torch.enable_grad():
             if self.is_sharded:
                 self._cleanup.enter_context(sharded.by_itself(self.model))
             if self._roots:

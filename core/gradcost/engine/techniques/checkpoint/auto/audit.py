@@ -12,7 +12,7 @@ from functools import cache
 
 from torch import nn
 
-from gradcost.engine.measure import watcher
+from gradcost.engine.measure import current
 from gradcost.engine.measure.recorder import running
 from gradcost.engine.measure.recorder.devices import device_for
 from gradcost.engine.measure.recorder.meter import Meter
@@ -23,7 +23,7 @@ from gradcost.engine.techniques.checkpoint.runtime import private
 
 def obstacle() -> str | None:
     """Why no step can be measured from here."""
-    if watcher.current is not None and not watcher.current.is_done:
+    if current.watcher is not None and not current.watcher.is_done:
         return "gradcost is watching the loop, and its profile has the real peak"
     if running.is_taken():
         return "a profiler is running"
