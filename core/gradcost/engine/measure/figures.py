@@ -40,7 +40,9 @@ class Figures:
         return self.time.step_seconds
 
 
-def figures_of(step: TrackedStep, history: History, owners: Owners) -> Figures:
+def figures_of(
+    step: TrackedStep, history: History, owners: Owners, with_savings: bool = True
+) -> Figures:
     analysis, samples = step.analysis, list(history.samples_seconds)
     if estimating.is_on():
         samples = [sum(call.self_cost_seconds for call in analysis.calls)]
@@ -53,7 +55,7 @@ def figures_of(step: TrackedStep, history: History, owners: Owners) -> Figures:
         functions=analysis.functions,
         memory=memory,
         paths=history.sources.paths,
-        savings=savings_of(analysis, owners),
+        savings=savings_of(analysis, owners) if with_savings else [],
         is_of_loop=owners.is_of_loop,
         time=Time(
             step_seconds=statistics.median(samples) if samples else None,

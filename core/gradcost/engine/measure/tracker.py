@@ -23,6 +23,7 @@ from weakref import ref
 
 import torch
 
+from gradcost.engine.measure.advice import gets_advice
 from gradcost.engine.measure.collector import collector_paused, older_objects_ignored
 from gradcost.engine.measure.figures import Figures, figures_of
 from gradcost.engine.measure.history import History, TrackedStep
@@ -109,7 +110,7 @@ class Tracker:
     def begin_step(self, kind: StepKind = "recorded", is_metered: bool = False) -> None:
         """A timed step that is metered gives its peak too. The step before it has to be settled."""
         if self._kind is not None:
-            raise RecordingError("A step begins after the last has ended.")
+            raise RecordingError("begin_step() was called inside a step. Call end_step() first.")
         if not (kind == "timed" and self._has_gap):
             self.settle()
         self._kind, self._is_settled, self._was_interrupted = kind, False, False
@@ -129,7 +130,7 @@ class Tracker:
         """With `prolongs_first`, it has turned out to be the rest of the first step."""
         kind = self._kind
         if kind is None:
-            raise RecordingError("No step has begun, so none can end.")
+            raise RecordingError("end_step() was called outside a step. Call begin_step() first.")
         if kind == "timed":
             self.device.synchronize()
             self.history.add_time(time.perf_counter() - self._start)
@@ -196,13 +197,13 @@ class Tracker:
             self._growth_bytes, self._is_settled = self._resident_bytes - before, True
         return self._growth_bytes
 
-    def figures(self) -> Figures:
+    def figures(self, with_savings: bool = True) -> Figures:
         if (step := self.history.largest) is None:
             raise RecordingError("No step was recorded, so there are no figures.")
-        return figures_of(step, self.history, self.owners)
+        return figures_of(step, self.history, self.owners, with_savings)
 
     def profile(self, spec: Spec) -> Profile:
-        return profile_of(self.figures(), spec, self.device)
+        return profile_of(self.figures(gets_advice(spec)), spec, self.device)
 
     def _begin_recording(self) -> None:
         if self._kind == "recorded" and self.history.host.lacks_a_line:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from gradcost.engine.measure import schedule
+from gradcost.engine.measure.advice import gets_advice
 from gradcost.engine.measure.figures import Figures
 from gradcost.engine.measure.history import History
 from gradcost.engine.measure.recorder.devices import Device
@@ -73,7 +74,7 @@ def measure(
                     break
                 progress("recording further steps, since they differ or grow")
                 run("recorded")
-    figures = tracker.figures()
+    figures = tracker.figures(with_savings=gets_advice(step.spec))
     return replace(figures, notes=step.notes() + figures.notes), step
 
 

@@ -192,7 +192,10 @@ def _chunk_bytes(weight: object, logits_bytes: int) -> int:
 
 
 def _repeated(calls: list[Call]) -> set[Call]:
-    """The calls of the members of the outermost lists of modules, as `engine.blocks` has them."""
+    """The calls of the members of the outermost lists of modules, as `engine.blocks` has them.
+
+    That takes the model, and a watched loop's model may be gone when its profile is made.
+    """
     children: defaultdict[Call | None, list[Call]] = defaultdict(list)
     for call in calls:
         if call.kind == "module" and call.phase == "forward":

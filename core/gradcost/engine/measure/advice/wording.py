@@ -66,11 +66,13 @@ _WORDS: dict[Lever, _Words] = {
 }
 
 
+def gets_advice(spec: Spec) -> bool:
+    """Other steps would use the room for speed, or are of a kind that no advice goes with."""
+    return spec.strategy.kind == "plain" or getattr(spec.strategy, "policy", None) == "blocks"
+
+
 def advice_of(savings: list[Saving], peak_bytes: int, spec: Spec, is_loop: bool) -> list[Advice]:
     """The largest first, except that what changes the numerics comes last."""
-    # Such a step would use the room for speed, or is of a kind that these do not go with.
-    if spec.strategy.kind != "plain" and getattr(spec.strategy, "policy", None) != "blocks":
-        return []
     found = []
     for saving in sorted(savings, key=lambda own: (own.lever == "8-bit", -own.bytes)):
         words = _WORDS[saving.lever]

@@ -51,7 +51,7 @@ class ChunkedLossPart(Part[chunked_loss.ChunkedLoss]):
     def run(self, job: Job, proceed: Measure) -> Outcome:
         outcome = proceed(job)
         # The ranks' own check is against the plain loss.
-        if outcome.step is None:
+        if outcome.ranks:
             return outcome
         block = part_in(outcome.step, ChunkedLossPart).block
         if estimating.is_on() or not block.losses:

@@ -18,6 +18,7 @@ from gradcost.engine.slicing.check import USABLE, Finding, check_slices, finding
 from gradcost.engine.slicing.weights import Weights, weigh
 from gradcost.engine.techniques.data_parallel.shares import (
     Shares,
+    by_rank,
     initialise_alike,
     rows_of,
     usage_of,
@@ -86,9 +87,8 @@ def _reference(job: Job, whole: Spec, file: Path | None) -> Reference:
     slices = [own for share in rows for own in share]
     with step.around_forward():
         weights = weigh(batch, slices, step.device, "data_parallel")
-    values = iter(weights.values)
-    by_rank = [[next(values) for _ in own] for own in rows]
-    shares = Shares(rows, by_rank, usage_of(step, slices), fingerprint(step.workload))
+    values = by_rank(weights.values, rows)
+    shares = Shares(rows, values, usage_of(step, slices), fingerprint(step.workload))
     dtypes = weights.dtypes | {p.dtype for p in step.workload.model.parameters()}
     found = Reference(shares=shares, finding=finding_of(weights), dtypes=dtypes)
     written = file and unless_out_of_memory(partial(_written, step, slices, weights, found, file))

@@ -55,6 +55,12 @@ def rows_of(step: Step, spec: Spec) -> list[list[range]]:
     return [in_parts(share, count) for share in shares]
 
 
+def by_rank(values: list[float], rows: list[list[range]]) -> list[list[float]]:
+    """Group a value for each slice as `rows` groups the slices."""
+    remaining = iter(values)
+    return [[next(remaining) for _ in own] for own in rows]
+
+
 def initialise_alike(step: Step, spec: Spec) -> None:
     """Lazy layers draw their weights after any dropout, so every process runs the same pass."""
     if has_lazy_layers(step.workload.model):

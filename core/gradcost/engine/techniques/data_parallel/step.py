@@ -19,6 +19,7 @@ from gradcost.engine.slicing.reading import by_samples
 from gradcost.engine.techniques.data_parallel.sharding import shard
 from gradcost.engine.techniques.data_parallel.shares import (
     Shares,
+    by_rank,
     initialise_alike,
     rows_of,
     usage_of,
@@ -173,9 +174,8 @@ class RankPart(Part[DataParallel], Ranks):
 def _estimated_shares(step: Step) -> Shares:
     """The weights change no byte, and the first slice stands for all."""
     rows = rows_of(step, step.spec)
-    values = iter(by_samples([own for share in rows for own in share]))
-    by_rank = [[next(values) for _ in own] for own in rows]
-    return Shares(rows, by_rank, usage_of(step, rows[0][:1]), fingerprint(step.workload))
+    values = by_rank(by_samples([own for share in rows for own in share]), rows)
+    return Shares(rows, values, usage_of(step, rows[0][:1]), fingerprint(step.workload))
 
 
 def _share(whole: Workload, rows: range, device: torch.device) -> Workload:

@@ -98,14 +98,15 @@ class Planner:
         own_ticks = ticks(table, routes)
         sizes = [*map(len, self.part.rows)]
         samples = sum(sizes) + sizes[0] * (strategy.microbatches - len(sizes))
-        forecast = partial(self._forecast, cutting, strategy, own_ticks)
+        tied_bytes = self._tied_bytes(cutting, stages)
+        forecast = partial(self._forecast, cutting, strategy, own_ticks, tied_bytes)
         return Layout(
             strategy=strategy,
             cuts=cutting.cuts,
             outlines=[outline(cutting, stage, stages) for stage in range(stages)],
             ticks=own_ticks,
             tied=cutting.tied(stages),
-            tied_bytes=self._tied_bytes(cutting, stages),
+            tied_bytes=tied_bytes,
             samples=samples,
             held_bytes=[
                 self._held_bytes(cutting, stage, stages, samples / (sum(sizes) or 1))
@@ -156,7 +157,11 @@ class Planner:
         return tied_bytes
 
     def _forecast(
-        self, cutting: Cutting, strategy: Pipeline, own_ticks: list[list[Tick]]
+        self,
+        cutting: Cutting,
+        strategy: Pipeline,
+        own_ticks: list[list[Tick]],
+        tied_bytes: Counter[tuple[int, ...]],
     ) -> Forecast:
         stages, state, device = strategy.stages, cutting.state, self._device
         finish = self._losses.finish if self._spec.backward else lambda *_: None
@@ -171,6 +176,6 @@ class Planner:
             optimizers=[
                 dry_run_optimizer(self._spec.optimizer, state.read(n), device) for n in held
             ],
-            tied_bytes=self._tied_bytes(cutting, stages),
+            tied_bytes=tied_bytes,
             receives_early=device.torch.type == "cpu",
         )
