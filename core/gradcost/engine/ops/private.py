@@ -38,7 +38,8 @@ require("torch.UntypedStorage", "_set_cdata")
 require("torch.ops.aten.add.Tensor", "_schema")
 require(
     "torch.ops.aten",
-    "_ctc_loss _log_softmax _scaled_dot_product_attention_math _scaled_dot_product_flash_attention",
+    "_ctc_loss _log_softmax _scaled_dot_product_attention_math "
+    "_scaled_dot_product_flash_attention _softmax",
 )
 require(
     "torch.utils._pytree",

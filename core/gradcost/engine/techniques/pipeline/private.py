@@ -1,8 +1,9 @@
 """The private names of torch that pipelines add to the recorder's. Check each release."""
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from types import SimpleNamespace
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ with imports_checked():
     from torch._subclasses import FakeTensorMode
     from torch.nn.modules.batchnorm import _NormBase as NormWithStatistics
 
+require("torch._C", "_is_fwd_grad_enabled")
 require("torch.Tensor", "_version")
 require("torch.autograd", "_enable_record_function")
 require("torch.nn.RNNBase", "_init_flat_weights")
@@ -28,13 +30,35 @@ require(
 __all__ = ["FakeTensorMode", "NormWithStatistics", "OpOverload"]
 
 ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
-# The code of `Function.apply`, and the function by which `checkpoint` held its inputs before 2.13.
-APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
+# The function by which `checkpoint` held its inputs before 2.13.
 CHECKPOINT_INPUTS = "_NoopSaveInputs"
 # The attributes of a module: its tables of tensors, the buffers that it does not save, its hooks.
 TABLES = ("_parameters", "_buffers")
 UNSAVED_BUFFERS = "_non_persistent_buffers_set"
 FORWARD_HOOKS = "_forward_"
+
+
+def running_function(stack: Sequence[CodeType]) -> str | None:
+    """The name of the innermost `autograd.Function` that is being applied. `stack` starts there.
+
+    From torch 2.14 on, `apply` has no frame. But it turns forward-mode gradients off meanwhile.
+    """
+    if torch._C._is_fwd_grad_enabled():
+        return None
+    names = {}
+    for function in _subclasses(torch.autograd.Function):
+        for method in {"forward", "setup_context"} & vars(function).keys():
+            code = getattr(inspect.unwrap(getattr(function, method)), "__code__", None)
+            names[id(code)] = function.__name__
+    # Inference mode turns them off too. Otherwise the function's `forward` is not in Python.
+    unnamed = None if torch.is_inference_mode_enabled() else "(of unknown name)"
+    return next((names[id(code)] for code in stack if id(code) in names), unnamed)
+
+
+def _subclasses(kind: type) -> Iterator[type]:
+    for subclass in type.__subclasses__(kind):
+        yield subclass
+        yield from _subclasses(subclass)
 
 
 def children_of(module: nn.Module) -> dict[str, Any]:

@@ -99,14 +99,14 @@ class ExportGuard(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
 
     def _custom_function(self, frame: FrameType | None) -> str | None:
+        stack = []
         while frame is not None and frame.f_code.co_filename != self._boundary:
             self.saw_checkpoint |= frame.f_code.co_filename == checkpoint.__file__
-            name = frame.f_locals["cls"].__name__ if frame.f_code is private.APPLY else None
-            # That one has no backward.
-            if name and name != private.CHECKPOINT_INPUTS:
-                return str(name)
+            stack.append(frame.f_code)
             frame = frame.f_back
-        return None
+        name = private.running_function(stack)
+        # That one has no backward.
+        return None if name == private.CHECKPOINT_INPUTS else name
 
     def _enter(self, module: nn.Module, _: Any) -> None:
         path = self._paths.get(id(module))
