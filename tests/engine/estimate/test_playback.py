@@ -6,7 +6,8 @@ import pytest
 import torch
 from pytest import approx
 
-from gradcost.engine.estimate.playback import Launch, play
+from gradcost.engine.estimate.playback import Launch, launches_of, play
+from gradcost.engine.measure.recorder import calls
 from gradcost.engine.ops.flops import flops_of
 from gradcost.engine.ops.forms import Call, Form, described, leaves, on_meta
 from gradcost.engine.ops.gpu_seconds import Constants, kernel_seconds
@@ -53,6 +54,15 @@ def test_a_long_kernel_hides_the_launches_of_the_short_ones_after_it():
 
 def test_the_host_cannot_run_ahead_by_more_than_the_queue_holds():
     assert played(work(10_000), *[work(0)] * 2000).seconds == 2 + 10_000 + 2 * (2001 - 1024)
+
+
+def test_the_ops_of_a_data_loader_do_not_delay_the_first_kernel():
+    def op(name, phase, *kernels):
+        return calls.Call("op", name, None, None, phase, 0, None, 0, 0, kernels=kernels)
+
+    loading = [op("aten::select", "data")] * 4096
+    step = [op("aten::t", "forward"), op("aten::mm", "forward", Kernel("mm", 1))]
+    assert [launch.calls for launch in launches_of(loading + step)] == [2]
 
 
 def test_a_wait_for_a_launch_counts_to_the_module_and_the_phase_that_it_delays():

@@ -57,7 +57,9 @@ class Played:
 def launches_of(calls: Iterable[Call]) -> Iterator[Launch]:
     count, last_group = 0, None
     for call in calls:
-        count += call.parent is None or not call.parent.name.startswith("aten::")
+        # A prediction leaves out loading the data, which may take an op for each sample.
+        if call.phase != "data":
+            count += call.parent is None or not call.parent.name.startswith("aten::")
         for kernel in call.kernels:
             ancestry = list(ancestry_of(call))
             group = next((own for own in ancestry if own.name.startswith(_GROUPS)), None)
