@@ -133,7 +133,7 @@ def test_this_torch_has_the_names_that_are_looked_up_late():
 
 def hide(monkeypatch, owner, name):
     """Types that are written in C cannot lose a name, and ops come back when they are asked for."""
-    if type(owner) is type(sys):
+    if type(owner) is type(sys) and name in vars(owner):
         monkeypatch.delattr(owner, name)
     else:
         has = lambda o, n: hasattr(o, n) and not (o is owner and n == name)  # noqa: E731
@@ -156,7 +156,8 @@ def test_a_private_file_does_not_load_without_any_one_of_its_names(file):
         owner, _, name = path.rpartition(".")
         with pytest.MonkeyPatch.context() as patch, pytest.raises(UnsupportedTorchError) as caught:
             hide(patch, pkgutil.resolve_name(owner), name)
-            patch.setitem(sys.modules, path, None)
+            if path in sys.modules:
+                patch.setitem(sys.modules, path, None)
             runpy.run_path(str(file))
         assert str(caught.value) == message_for(path)
 

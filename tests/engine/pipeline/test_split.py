@@ -1,4 +1,5 @@
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -132,9 +133,23 @@ def hooks(model, x):
     return model.layers[1](hidden)
 
 
+class Decorated(torch.autograd.Function):
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cpu")
+    def forward(ctx, x):
+        return x.round()
+
+
+class Nameless(torch.autograd.Function):
+    forward = staticmethod(partial(lambda x: x.round()))
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+
+
 @pytest.mark.parametrize(
     ("wiring", "words"),
     [
+        (lambda m, x: Decorated.apply(m.layers[0](x)), "autograd function Decorated"),
+        (lambda m, x: Nameless.apply(m.layers[0](x)), "backward of its autograd function"),
         (
             lambda m, x: Reversed.apply(m.layers[0](x), m.layers[1].weight),
             "autograd function Reversed",
