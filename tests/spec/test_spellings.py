@@ -19,7 +19,7 @@ HF = "model: {kind: hf, id: a/b}"
 
 
 def test_the_two_specs_of_the_manual_are_the_same():
-    page = (ROOT / "docs/spellings.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/reference/spellings.md").read_text(encoding="utf-8")
     theirs, ours = re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)
     assert load_spec(theirs.encode()).model_dump() == load_spec(ours.encode()).model_dump()
 
