@@ -54,7 +54,10 @@ def _came_from_model(summary: traceback.TracebackException) -> bool:
 
 def _way_out(request: wire.Request) -> str:
     if request.spec.estimate:
-        return "The estimate itself does not fit on this machine."
+        return (
+            "The estimate itself does not fit in this machine's memory. Free some memory, or use "
+            "a smaller batch."
+        )
     limit = limit_on(device_of(request.spec).torch, request)
     room = f"the {format_bytes(limit)} that it may use" if limit else "the device's memory"
     ways = ["a smaller batch or model", "a lower precision"]

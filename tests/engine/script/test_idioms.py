@@ -182,7 +182,7 @@ def test_a_shape_that_was_never_computed_is_refused_with_its_line(value_of, text
 def test_a_placeholder_that_torch_takes_for_no_size_is_explained(emulated, value_of):
     with pytest.raises(TypeError) as caught:
         value_of("torch.zeros(math.ceil(lost.mean().item()))")
-    assert "at <string>:1: a value that was never" in str(emulated.kernels.explained(caught.value))
+    assert "at <string>:1: a tensor's value" in str(emulated.kernels.explained(caught.value))
 
 
 def test_what_needs_a_real_gpu_is_refused(value_of):

@@ -94,7 +94,7 @@ def test_no_way_to_save_changes_the_folder(folder, monkeypatch):
 )
 def test_the_script_is_stopped_where_placeholders_could_get_away(folder, line):
     before = listing(folder)
-    with emulation(), pytest.raises(EstimateError, match="never computed"):
+    with emulation(), pytest.raises(EstimateError, match="never computes them"):
         run(line)
     assert listing(folder) == before
 

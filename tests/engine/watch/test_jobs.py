@@ -88,7 +88,11 @@ def test_a_factorys_own_step_is_measured_whole(args, fields, names):
     ("model", "fields", "words"),
     [
         (factory("own_optimizer"), {"optimizer": "sgd"}, "returns its own"),
-        (factory("own_optimizer"), {"backward": False}, "backward: leaves no place"),
+        (
+            factory("own_optimizer"),
+            {"backward": False},
+            "backward: cannot be combined with an optimizer",
+        ),
         (factory("own_step"), {"precision": "bf16"}, "precision: has no effect"),
         (factory("own_step"), {"strategy": "checkpoint"}, "strategy: has no effect"),
         (factory("own_step", extra={"inputs": 1}), {}, "'inputs' beside step"),

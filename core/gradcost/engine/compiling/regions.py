@@ -26,12 +26,12 @@ M = TypeVar("M", bound=nn.Module)
 # torch allows 8, and the blocks of a ResNet alone have that many shapes.
 _MOST_VARIANTS = 64
 _COMPILED_ALREADY = (
-    "compile: the model is compiled already{}, by a torch.compile of your own. "
-    "Remove one of the two."
+    "compile: the model is compiled already{}, by a torch.compile of your own. Remove that call, "
+    "or have gradcost not compile the model."
 )
 _NO_BLOCKS = (
-    "compile: is blocks, but this {} has none. Put its layers in an nn.ModuleList or "
-    "nn.Sequential, or compile it as a whole."
+    "compile: is blocks, but this {} has no repeated blocks. Put its layers in an nn.ModuleList "
+    "or nn.Sequential, or compile it as a whole."
 )
 
 # For a check against the eager step, which has to draw the same random numbers.

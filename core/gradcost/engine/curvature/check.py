@@ -67,7 +67,10 @@ def unchecked(error: Exception) -> Check:
     """For a model that does not run on a smaller batch, or has no second derivative."""
     if is_out_of_memory(error):
         raise error
-    note = f"The model cannot be held against autograd. {str(error)[:400]}"
+    note = (
+        "The blocks were not checked, because autograd cannot compute this model's products: "
+        f"{str(error)[:400]}"
+    )
     return Check(passed=None, max_error=None, note=note)
 
 

@@ -100,7 +100,8 @@ class SuppliedHessian:
     def __init__(self, matrix: object, outputs: list[Edge], samples: int) -> None:
         if len(outputs) != 1:
             raise CurvatureError(
-                f"output_hessian is for a model with one output, but this has {len(outputs)}."
+                f"output_hessian is for a model with one output, but this has {len(outputs)}. "
+                "Leave it out, and the loss's own Hessian is used."
             )
         size = shape_of(outputs[0]).numel() // samples
         shapes = [(size, size), (samples, size, size)]

@@ -39,7 +39,10 @@ _FRUGAL = (
     *("flash_attention", "embedding", "copy_", "fill_", "zero_", "cat", "sum", "mean"),
     *("_fused_", "_amp_", "normal_", "uniform_", "bernoulli_"),
 )
-_MISSING = "The workspace of {} could not be found out, so the peak may be off."
+_MISSING = (
+    "gradcost could not find out how much temporary memory the kernel of {} takes, so the peak "
+    "may be off."
+)
 _GUESSED = (
     "A convolution is too large to try even on three samples, so its workspace is a guess. "
     "On small models, such guesses have put the peak 12% too low."
@@ -153,7 +156,9 @@ def _on_a_cpu(call: Call, result: Any, flops: int, notes: set[str]) -> tuple[Any
                 (two, at_two), (three, at_three) = map(_tried, calls)
                 return with_storages(result, two, three, rows), along_a_line(at_two, at_three, rows)
     if family in (*_RECURRENT, *_FUSED):
-        raise UnknownError("only running it tells its workspace, and it is too large for that")
+        raise UnknownError(
+            "only running it tells how much temporary memory it takes, and it is too large to run"
+        )
     if family in _CONVOLUTIONS:
         notes.add(_GUESSED)
         # oneDNN copies a convolution's tensors into a layout of its own.

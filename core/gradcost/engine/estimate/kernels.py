@@ -46,7 +46,7 @@ class Kernels:
                 return op(*args, **kwargs)
             if any(tensor.is_nested or tensor.layout is not torch.strided for tensor in tensors):
                 self.refuse(
-                    f"{op.name()} takes a sparse or nested tensor, whose values are its shape"
+                    f"{op.name()} takes a sparse or nested tensor, whose size depends on its values"
                 )
             if op is torch.ops.aten.lift_fresh.default:  # As after torch.tensor or from_numpy.
                 return args[0]
@@ -69,8 +69,8 @@ class Kernels:
     def refuse(self, reason: str) -> NoReturn:
         source = self._sources.of(sys._getframe(1))
         error = EstimateError(
-            f"The step cannot be estimated{f' at {source}' if source else ''}: {reason}. "
-            "Measure it for real, at a size that fits."
+            f"The step cannot be estimated{f' at {source}' if source else ''}: {reason}. Measure "
+            "it for real, without --estimate or --gpu, at a size that fits."
         )
         self.refusal = self.refusal or error
         raise error
@@ -98,7 +98,7 @@ class Kernels:
         except UnknownError as error:
             if is_real and all(map(is_small, tensors)):
                 return self._computed(op, args, kwargs, blanks), None
-            self.refuse(f"nothing tells what {op.name()} gives, because {error}")
+            self.refuse(f"the result of {op.name()} cannot be predicted, because {error}")
         # A mask may be of floats, and then begins with minus infinity.
         is_mask = not all(map(is_small, read)) or any(a == -inf for a in leaves(args, float))
         if is_real and self._is_worth_running(traits, prediction, blanks, is_mask):
@@ -142,9 +142,14 @@ class Kernels:
 
     def _unread(self, family: str) -> bool:
         if family != "_local_scalar_dense":
-            self.refuse(f"the result of {family} depends on values, which are not computed")
+            self.refuse(
+                f"the result of {family} depends on values, which an estimate does not compute"
+            )
         if not is_harmless_read():
-            self.refuse("it reads a number from a tensor whose values are not computed")
+            self.refuse(
+                "it reads a number from a tensor, as .item() or an `if` does, and an estimate "
+                "does not compute that tensor's values"
+            )
         return False
 
     def _as_positions(self, index: Tensor | None) -> list[Tensor | None]:

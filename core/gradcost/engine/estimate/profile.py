@@ -20,8 +20,8 @@ from gradcost.units import format_bytes
 
 _NO_CHECK = Check(passed=None, max_error=None, note="An estimate computes no gradient to check.")
 _NO_CARD = (
-    "This estimate includes {} for cuBLAS, as on an H100. The CUDA context and the gaps in the "
-    "allocator's cache come on top. Name a card with --gpu to have them counted."
+    "This estimate includes {} for cuBLAS, as on an H100. It leaves out the CUDA context and the "
+    "gaps in the allocator's cache. Name a card with --gpu to have them counted."
 )
 _CONVOLUTIONS = (
     "cuDNN's workspace is taken to be as large as a convolution's tensors, unless they are "

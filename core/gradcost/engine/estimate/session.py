@@ -65,8 +65,8 @@ def kernels_skipped(
                 patch.object(Tensor, name, _guarded(getattr(Tensor, name), kernels))
             )
         refuse = (
-            "it is compiled, and compiled kernels write to memory unseen, unless the spec's own "
-            "`compile` makes them"
+            "the model calls torch.compile itself, and an estimate can follow only the compiled "
+            "code that the spec's field `compile` makes"
         )
         stack.enter_context(
             torch.compiler.set_stance(force_backend=lambda *_: kernels.refuse(refuse))

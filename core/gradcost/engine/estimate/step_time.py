@@ -20,12 +20,16 @@ _NO_RATES = (
     "bandwidth: 900GB/s and flops: {fp32: 30e12, bf16: 120e12}."
 )
 _NO_RATE = (
-    "The card has no rate for {}, so the predicted time takes that of its float32, or its lowest."
+    "The card has no rate for {}, so the predicted time uses its float32 rate, or else its "
+    "lowest. Add the rate to gpu.flops if you know it."
 )
-_NO_LINK = "The predicted time takes the cards to be linked by PCIe 4. Set gpu.interconnect if not."
+_NO_LINK = (
+    "The predicted time assumes that the cards are linked by PCIe 4. For another link, set "
+    "gpu.interconnect to its rate."
+)
 _ONE_MACHINE = (
-    "The predicted time takes all {} cards to be linked as fast as those of one machine. For a "
-    "slower network, set gpu.interconnect to its rate."
+    "The predicted time assumes that all {} cards are linked as fast as those of one machine. For "
+    "a slower network, set gpu.interconnect to its rate."
 )
 _HOST_BOUND = (
     "The card waits for Python for much of this step. So its time depends on the host's processor, "

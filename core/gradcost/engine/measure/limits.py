@@ -46,8 +46,9 @@ class HeldToLimits:
         watcher, history = self._watcher, self._watcher.tracker.history
         if self._no_leak and history.steps < LEAST_STEPS_FOR_LEAKS:
             raise RecordingError(
-                f"no_leak needs {LEAST_STEPS_FOR_LEAKS} steps or more, and it took "
-                f"{history.steps}. {NO_STEP}"
+                f"no_leak needs {LEAST_STEPS_FOR_LEAKS} steps or more to tell a leak from a "
+                f"warm-up, and the test took {history.steps}. Run more training steps in it. "
+                f"{NO_STEP}"
             )
         if watcher.saw_other_thread:
             raise RecordingError(OTHER_THREAD)
@@ -66,8 +67,9 @@ class HeldToLimits:
             )
         elif most is not None and watcher.has_missed_calls:
             raise RecordingError(
-                "Not all of it was recorded, so its peak is not known. It makes too many calls "
-                "between two steps, or uses the profiler itself. Call gradcost.step() more often."
+                "Not all of the test was recorded, so its peak is not known. Either it makes too "
+                "many torch calls between two steps, or it uses torch.profiler itself. Call "
+                "gradcost.step() more often, or turn the profiler off."
             )
         if self._no_leak and (leaks := leaks_text(profile)):
             yield f"The test leaks memory over its {history.steps} steps.\n\n{leaks}"

@@ -28,7 +28,8 @@ def notes_of(
     if counted > step.peak_bytes and not step.analysis.failed:
         yield (
             f"The allocator's events add up to a peak of {step.peak_bytes:,} bytes, but its own "
-            f"counter says {counted:,}. Some allocations were not reported."
+            f"counter says {counted:,}. Some allocations were not reported, so take the counter's "
+            "figure for the real peak."
         )
 
 
@@ -37,8 +38,8 @@ def _differences(history: History) -> Iterator[str]:
     if bare is not None and peaks[bare - 1] != peaks[bare]:
         yield (
             f"The step peak was {peaks[bare - 1]:,} bytes, but {peaks[bare]:,} in the next step, "
-            "which ran without hooks. The model's steps differ, or it takes another path when it "
-            "is hooked."
+            "which ran without hooks. Either the model's steps differ, or the hooks with which "
+            "gradcost finds modules and lines make it take another path."
         )
     # A job's first steps may still be filling a cache.
     steady = [n for n in peaks if n != bare and (bare is None or n >= bare - 1)]
@@ -47,7 +48,7 @@ def _differences(history: History) -> Iterator[str]:
         if high > NOTABLE * low:
             yield (
                 f"The peaks of the steps differ, from {low:,} to {high:,} bytes. The figures are "
-                "those of the largest that was recorded, and others may be larger still."
+                "those of the largest step that was recorded, and later steps may be larger still."
             )
 
 
@@ -56,12 +57,14 @@ def _growth(history: History, memory: Memory, piles: list[Pile]) -> Iterator[str
         yield (
             f"A step leaves {format_bytes(memory.garbage_bytes_per_step or 0)} of tensors in "
             f"reference cycles{_where(memory.garbage_sites[0])}. They pile up until Python's "
-            "collector runs, so the peak of a long run can be many times this one. Break the cycle."
+            "garbage collector runs, so the peak of a long run can be many times this one. Break "
+            "the cycle, or call gc.collect() after each step."
         )
     for site in (memory.host_leak_sites or [])[:1]:
         yield (
             f"Host memory leaks by about {format_bytes(memory.host_leak_bytes_per_step or 0)} a "
-            f"step, outside the peak. The most is in {site.holder}{_where(site)}."
+            "step, which the peak does not include. Most of it is held by "
+            f"{site.holder}{_where(site)}."
         )
     undecided = (pile for pile in piles if pile.is_undecided(history.steps))
     if (pile := next(undecided, None)) and pile.site.bytes >= _LEAST_PILE_BYTES:

@@ -11,7 +11,12 @@ from gradcost.spec import Spec
 from gradcost.system.redaction import redacted
 
 NO_CHECK = Check(
-    passed=None, max_error=None, note="Plain autograd is what other strategies are held against."
+    passed=None,
+    max_error=None,
+    note=(
+        "Nothing is checked, because this step is plain autograd, which other strategies are "
+        "compared with."
+    ),
 )
 
 

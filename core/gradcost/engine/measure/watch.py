@@ -41,7 +41,7 @@ class Watch:
         if isinstance(self._result, Profile):
             return self._result
         raise self._result or RecordingError(
-            "The watch has no profile yet. Read it after its block."
+            "The watch has no profile yet. Read it after its `with` block has ended."
         )
 
     def __enter__(self) -> Self:

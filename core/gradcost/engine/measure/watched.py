@@ -40,7 +40,10 @@ def watched_figures(watcher: Watcher, error: BaseException | None = None) -> Fig
         samples = list(history.recorded_seconds) or [step.analysis.wall_ns / 1e9]
         changes = {"samples_seconds": samples, "step_seconds": statistics.median(samples)}
         figures = replace(figures, time=figures.time.model_copy(update=changes))
-        notes += ["Every step was recorded, which slows it, so the step time is too long."]
+        notes += [
+            "Every step was recorded, which slows it, so the step time is too long. Watch more "
+            "steps, so that some run unrecorded and are timed."
+        ]
     return replace(figures, notes=notes + figures.notes)
 
 
@@ -62,11 +65,15 @@ def _coverage(watcher: Watcher, step: TrackedStep) -> Iterator[str]:
     history = watcher.tracker.history
     if history.largest is None:
         yield (
-            "The loop ended within its warm-up. The figures include all that came before the first "
-            "step, and may lack the optimizer's state."
+            "The loop ended within its warm-up. The figures include all that came before the "
+            "first step, and may lack the optimizer's state. Run more steps to measure a steady "
+            "one."
         )
     if history.steps < LEAST_STEPS_FOR_LEAKS:
-        yield "Too few steps were watched to tell lasting growth from a warm-up."
+        yield (
+            "Too few steps were watched to tell a memory leak from a warm-up. That takes at least "
+            f"{LEAST_STEPS_FOR_LEAKS} steps."
+        )
     if history.partial:
         yield (
             f"Only a part of step {min(history.partial)} was recorded. It had too many calls, as a "
@@ -76,13 +83,20 @@ def _coverage(watcher: Watcher, step: TrackedStep) -> Iterator[str]:
         number = max(history.peaks_bytes, key=history.peaks_bytes.__getitem__)
         yield (
             f"Step {number} reached {format_bytes(history.peaks_bytes[number])}, but it was timed "
-            f"and not recorded, so its lines are not known. --steps {number} records it."
+            "and not recorded, so its lines are not known. The last step is always recorded, so "
+            f"run again with --steps {number}, or with steps={number} in gradcost.watch."
         )
     known = len(history.peaks_bytes) + watcher.tracker.device.warm_up_steps
     if known < history.steps and len(set(history.step_peaks_bytes.values())) > 1:
-        yield f"The peaks of {history.steps - known} of the {history.steps} steps are not known."
+        yield (
+            f"The peaks of {history.steps - known} of the {history.steps} steps are not known, "
+            "because those steps were only timed. One of them may have been larger."
+        )
     if watcher.boundaries.is_uneven:
-        yield "One optimizer's update ends each step, and another updates only in some of them."
+        yield (
+            "The loop has several optimizers. One's update ends each step, and another updates "
+            "only in some of them, so the steps do not all do the same work."
+        )
     if step.analysis.unreported_input_bytes > (NOTABLE - 1) * step.peak_bytes:
         yield (
             f"The model is given {format_bytes(step.analysis.unreported_input_bytes)} that NumPy "
@@ -124,8 +138,8 @@ def _at_failure(
     notes = figures.notes
     if watcher.failed_unrecorded:
         notes = [
-            "The step that failed was not being recorded. Its own tensors were counted afterwards, "
-            "as `other`, and most have no line.",
+            "The step that ran out of memory was being timed and not recorded. Its own tensors "
+            "were counted afterwards, as `other`, and most have no source line.",
             *notes,
         ]
     memory = figures.memory.model_copy(update={"failed_request": request})

@@ -49,7 +49,8 @@ def _check_fields(workload: Workload, request: Request) -> None:
         return
     if spec.optimizer.kind != "none":
         raise SpecError(
-            f"optimizer: is {spec.optimizer.kind}, but the factory returns its own. Keep one."
+            f"optimizer: is {spec.optimizer.kind}, but the factory returns its own optimizer. "
+            "Remove the field, or have the factory return none."
         )
     for field in (name for name in ("lora", "quantize", "data_parallel") if getattr(spec, name)):
         raise SpecError(
@@ -59,14 +60,18 @@ def _check_fields(workload: Workload, request: Request) -> None:
     if spec.ranks or not spec.backward or getattr(spec.strategy, "newton", None):
         field = "strategy" if spec.backward else "backward"
         raise SpecError(
-            f"{field}: leaves no place for the factory's own optimizer. Remove one of the two."
+            f"{field}: cannot be combined with an optimizer that the factory returns. Remove "
+            f"{field}, or have the factory return no optimizer."
         )
 
 
 def _find(file: str, roots: list[Path]) -> Path:
     found = sorted({(root / file).resolve() for root in roots if (root / file).is_file()})
     if not found:
-        raise SpecError(f"model.factory: there is no {file} in {' or '.join(map(str, roots))}.")
+        raise SpecError(
+            f"model.factory: there is no {file} in {' or '.join(map(str, roots))}. Correct the "
+            "path, or give a full one."
+        )
     if len(found) > 1:
         raise SpecError(f"model.factory: {file} can be {found[0]} or {found[1]}. Give a full path.")
     return found[0]
@@ -82,7 +87,10 @@ def _import_file(file: Path) -> ModuleType:
     if root != file.parent:
         module = importlib.import_module(name)
         if Path(module.__file__ or "").resolve() != file:
-            raise SpecError(f"model.factory: {name} is already taken by {module.__file__}.")
+            raise SpecError(
+                f"model.factory: {file} would be imported as {name}, but that name is already "
+                f"taken by {module.__file__}. Rename the file or its package."
+            )
         return module
     # A lone file may share its name with a module that is loaded, or have dots in it.
     name = name if name.isidentifier() and name not in sys.modules else "gradcost_factory"

@@ -19,8 +19,8 @@ from gradcost.spec.layers import Layer, every_layer
 from gradcost.wire import Request
 
 _TIME_FIRST = (
-    "A recurrent or transformer layer has no batch_first: true, so, as in torch, it takes the "
-    "batch axis for time. Set it, unless that is meant."
+    "A recurrent or transformer layer has no batch_first: true, so, as in torch, it reads the "
+    "first axis as time and not as the batch. Set batch_first: true, unless that is what you want."
 )
 
 

@@ -71,7 +71,8 @@ def _workload(model: nn.Module, input_shape: list[int], spec: Spec) -> Workload:
         if is_out_of_memory(error):
             raise
         raise SpecError(
-            f"model.input_shape: the model cannot take {input_shape}: {error}"
+            f"model.input_shape: the model cannot take {input_shape}. Give the shape of one "
+            f"sample, without the batch axis. The model said: {error}"
         ) from None
     model.train()
     workload = supervised(model, inputs, (len(inputs), *output.shape[1:]), spec, heads=True)

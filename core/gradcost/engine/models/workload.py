@@ -55,7 +55,10 @@ class Workload:
         if "step" in returned:
             return cls._of_step(returned)
         if "models" in returned:
-            raise SpecError("model.factory: returned models, which go with a step. Return model.")
+            raise SpecError(
+                "model.factory: returned the key 'models', which only goes with the key 'step'. "
+                "Return the module under the key 'model'."
+            )
         optimizer = returned.get("optimizer")
         if not (optimizer is None or isinstance(optimizer, torch.optim.Optimizer)):
             found = type(optimizer).__name__

@@ -36,8 +36,15 @@ def settle_gpus(spec: Spec) -> list[str]:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         os.environ.pop(wire.NVML_CHECK, None)
     if fault and spec.device == "cuda" and not spec.estimate:
-        raise RecordingError(f"The device is cuda, but {fault} Or use the cpu device.")
-    return [f"This is for the CPU, because {fault}"] if fault and spec.device == "auto" else []
+        raise RecordingError(
+            f"The device is cuda, but {fault} Update the driver, install a torch that suits it, "
+            "or use the cpu device."
+        )
+    return (
+        [f"These figures are for the CPU, because {fault}"]
+        if fault and spec.device == "auto"
+        else []
+    )
 
 
 def _asked_in_a_child() -> str | None:

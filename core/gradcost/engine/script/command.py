@@ -93,7 +93,7 @@ def _resolved(command: list[str]) -> tuple[list[str], list[str]]:
         return [program if found or not own else own, *arguments], []
     if program in ("python", "python3") and subprocess.run([found, "-c", _HAS_TORCH]).returncode:
         return [own, *arguments], [
-            f"The `{program}` on the PATH has no torch, so gradcost's own ran."
+            f"The `{program}` on the PATH has no torch, so the script ran in gradcost's own Python."
         ]
     return command, []
 

@@ -40,7 +40,10 @@ def write_result(folder: Path, request: wire.Request, ending: Ending) -> None:
         raise failure.as_error()
     shown, profile = max(profiled, key=lambda pair: (pair[0] is failed, pair[1].memory.peak_bytes))
     if request.spec.device == "cuda" and profile.environment.device != "cuda":
-        raise SpecError("device: is cuda, but the script trained on the CPU. Remove it.")
+        raise SpecError(
+            "device: is cuda, but the script trained on the CPU. Remove device, or have the "
+            "script move its model to the GPU."
+        )
     notes = [*ending.notes, *_notes(shown, profiled, request, failure), *profile.notes]
     ranks = [
         Rank(rank=index if report.rank is None else report.rank, memory=own.memory)
@@ -67,10 +70,16 @@ def _notes(
             f"The script ended by itself, after {shown.steps} of {request.spec.steps} steps."
         )
     if len(profiled) < shown.local_ranks:
-        notes.append(f"Only {len(profiled)} of {shown.local_ranks} ranks gave figures.")
+        notes.append(
+            f"Only {len(profiled)} of {shown.local_ranks} ranks gave figures, so another rank may "
+            "have a higher peak."
+        )
     for report, own in profiled:
         if _growth_bytes(own) and shown.profile and not _growth_bytes(shown.profile):
-            notes.append(f"Rank {report.rank} leaks, although the fullest rank does not.")
+            notes.append(
+                f"Rank {report.rank} leaks memory, although the rank with the highest peak, which "
+                "this report shows, does not. Its figures are under `ranks` in the JSON profile."
+            )
     return notes
 
 
@@ -90,8 +99,8 @@ def _failure_of_command(ending: Ending, has_profile: bool) -> Failure | None:
             RecordingError.kind,
             (
                 f"The command ended after step {steps} without Python's usual exit, as with "
-                "os._exit, "
-                "so its figures were lost. Watch fewer steps than it takes, with --steps."
+                "os._exit, so its figures were lost. Watch fewer steps than it takes, with "
+                "--steps."
             ),
         )
     elif ending.reports:
@@ -104,15 +113,19 @@ def _failure_of_command(ending: Ending, has_profile: bool) -> Failure | None:
             RecordingError.kind,
             (
                 "The command ended before any training step, and none of its Python processes was "
-                "seen to import torch. gradcost gets in through PYTHONPATH, which `python -I`, "
-                "`-E` and `-S`, containers and `env -i` leave out."
+                "seen to import torch. gradcost enters a script through PYTHONPATH, which `python "
+                "-I`, `-E` and `-S`, containers and `env -i` leave out. Start the script without "
+                "those, or put gradcost.watch around its loop."
             ),
         )
     output = printable(ending.output.strip())
     last = "\n".join(output.splitlines()[-_LAST_LINES:])[-_MOST_QUOTED:]
     said = f"Its output ends with:\n{last}" if last else "It printed nothing."
     if ending.status and _NO_GPU.search(last):
-        cause += " It wants a GPU, and there is none. With --gpu NAME it is estimated without one."
+        cause += (
+            " It needs a GPU, and this machine has none. Add --gpu NAME to estimate it without "
+            "one, with a name from `gradcost gpus`."
+        )
     return Failure(kind=kind, message=f"{cause} {said}", traceback=f"{output}\n" if last else None)
 
 

@@ -59,9 +59,15 @@ class Batch:
         size = self.size
         if count > 1 and (not size or batch_size not in (None, size)):
             found = f"the first input has {size} rows" if size else "the model has no inputs"
-            raise SpecError(f"{field}: needs the batch on the inputs' first axis, but {found}.")
+            raise SpecError(
+                f"{field}: needs the batch on the inputs' first axis, but {found}. Put the "
+                "samples along that axis, and make batch_size their number."
+            )
         if count > max(size, 1):
-            raise SpecError(f"{field}: is {count}, but the batch has {size} samples. Use fewer.")
+            raise SpecError(
+                f"{field}: is {count}, but the batch has {size} samples. Use {max(size, 1)} or "
+                "fewer, or a larger batch."
+            )
         return in_parts(range(size), count)
 
     def pieces(self, slices: Sequence[Rows]) -> list[Workload]:

@@ -25,7 +25,7 @@ Around = Callable[[], AbstractContextManager[object]]
 
 # The share of the free memory that the whole batch may take. The rest is for gaps and libraries.
 USABLE = 0.7
-_UNCHECKED = "The slices were not held against the whole batch, because {}."
+_UNCHECKED = "The slices' gradients were not compared with the whole batch's, because {}."
 
 
 class Finding(NamedTuple):
@@ -59,7 +59,7 @@ def check_slices(
                     return _judged(
                         ours, theirs, words, weights, device, partial(run, slices, weights)
                     )
-        reason = "that does not fit, and nor do larger slices"
+        reason = "neither the whole batch nor larger slices fit in memory"
     except Exception as error:  # The model need not take another batch than the job's.
         reason = f"that failed: {summary_of(error)}"
     adds_up, notes = finding_of(weights)

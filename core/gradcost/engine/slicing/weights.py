@@ -23,7 +23,9 @@ from gradcost.engine.slicing.reading import Following, Reading, Tapes, by_sample
 from gradcost.engine.slicing.tape import UnknownError
 from gradcost.errors import SpecError
 
-_BATCH_NORM = "BatchNorm takes its statistics from each slice. GroupNorm and eval mode do not"
+_BATCH_NORM = (
+    "BatchNorm takes its statistics from each slice. To avoid that, use GroupNorm or eval mode"
+)
 MIXES = "the loss or the model mixes samples, as a contrastive or a Dice loss does"
 _COUNTS = (
     "the loss adds terms that are divided by different counts. Divide them all by one count, or by "
@@ -90,7 +92,8 @@ def weigh(
             else:
                 if not any(weight > 0 for weight in reading.weights):
                     raise SpecError(
-                        f"{field}: the batch has only ignored labels, so it has no loss."
+                        f"{field}: the batch has only ignored labels, so it has no loss. Use a "
+                        "batch in which some label counts."
                     )
                 found, tape = _judged(following, slices, reading), reading.tape
                 if tape.zero_factors:  # Such a term may count in the next step.

@@ -23,7 +23,10 @@ class LoraPart(Part[Lora]):
         peft, model = import_extra("lora"), step.workload.model
         initialise_lazy_layers(step.workload)
         if any(isinstance(m, peft.tuners.lora.LoraLayer) for m in model.modules()):
-            raise SpecError("lora: the factory's model already has adapters. Keep one of the two.")
+            raise SpecError(
+                "lora: the factory's model already has adapters. Remove the field lora, or have "
+                "the factory return the model without them."
+            )
         _check_targets(model, self.section.targets)
         is_hf = step.spec.model.kind == "hf"
         heads = [name for name in NEW_HEADS if is_hf and hasattr(model, name)]

@@ -66,7 +66,8 @@ class OptimizerPart(Part[Optimizer]):
         trained: list[Tensor] = [weight for weight in weights if weight.requires_grad]
         if not (trained or step.ranks.has_others):
             raise SpecError(
-                f"optimizer: is {self.section.kind}, but no parameter is trained. Use none."
+                f"optimizer: is {self.section.kind}, but no parameter is trained. Unfreeze a "
+                "parameter, or set optimizer to none."
             )
         step.reads_gradients = True
         tables = tables_of(step.workload.model) if self.section.kind == "muon" else ()

@@ -14,8 +14,9 @@ _SKIPPED = (
     "bytes may be missing. Use amp-bf16."
 )
 _NOT_FINITE = (
-    "Some weights became infinite or NaN in float16, so the bytes hold but the times may not. With "
-    "Adam that is usual, since its epsilon rounds to zero. Use bf16 or amp-fp16 to train."
+    "Some weights became infinite or NaN in float16. The memory figures still hold, but the times "
+    "may not. With Adam that is usual, since its epsilon rounds to zero. Use bf16 or amp-fp16 to "
+    "train."
 )
 
 

@@ -117,6 +117,6 @@ def _over_budget(peak_bytes: int, summary: QuantitiesSummary) -> BudgetError | N
     return BudgetError(
         f"step_budget is {format_bytes(summary.step_budget_bytes)}, but the step peaked at "
         f"{format_bytes(peak_bytes)} in slices of {summary.slice_size}. The results alone take "
-        f"{format_bytes(summary.results_bytes)}. Use a larger budget, or ask for less.",
+        f"{format_bytes(summary.results_bytes)}. Use a larger budget, or ask for fewer quantities.",
         peak_bytes,
     )

@@ -22,7 +22,8 @@ from gradcost.spec.techniques.quantize import Quantize, QuantizeName
 _TILE = (32, 64)
 _READ_DIRECTLY = (
     "If the model runs without quantize, it probably reads a Linear layer's weight itself, which "
-    "is now packed. In a python factory, gradcost.quantize(model, skip=[...]) leaves that layer."
+    "is now packed. To leave that layer as it is, call gradcost.quantize(model, skip=[...]) in a "
+    "python factory."
 )
 
 
@@ -53,7 +54,7 @@ def quantize(
     if not (paths or any(map(is_quantized, model.parameters()))):
         raise SpecError(
             f"quantize: is {kind}, but this {type(model).__name__} contains no Linear layer with "
-            "a weight of its own, and no other kind can be quantised. Remove it."
+            "a weight of its own, and only those can be quantised. Remove the field quantize."
         )
     for path in paths:
         layer = _packed(library, model.get_submodule(path), kind, device, compute_dtype)

@@ -16,7 +16,12 @@ from gradcost.profile import Check
 Results = dict[str, Tensor]
 
 NO_ROOM_TO_CHECK = Check(
-    passed=None, max_error=None, note="The check does not fit in the job's memory."
+    passed=None,
+    max_error=None,
+    note=(
+        "The results were not checked against plain autograd, because that does not fit in the "
+        "job's memory. To check them, run a smaller batch."
+    ),
 )
 GRADIENT = "the gradient"
 

@@ -93,7 +93,10 @@ def analyse(
 
 def _kernel_notes(launched_ns: int, unclaimed_ns: int) -> list[str]:
     if not launched_ns:
-        return ["The profiler saw no kernel run, so all functions' times read zero."]
+        return [
+            "torch's profiler saw no GPU kernel run, so every function's time reads zero. The "
+            "bytes are not affected."
+        ]
     share = unclaimed_ns / launched_ns
     note = f"{share:.0%} of kernel time was launched outside any op, and is in no function."
     return [note] if share >= 0.01 else []
@@ -102,5 +105,8 @@ def _kernel_notes(launched_ns: int, unclaimed_ns: int) -> list[str]:
 def _device_notes(changes: Changes) -> list[str]:
     # Work on a GPU always makes a few small tensors on the host.
     others = sorted(str(other) for other in changes.other_devices if other.type != "cpu")
-    note = f"The code also allocated on {', '.join(others)}. Only {changes.device} counts."
+    note = (
+        f"The code also allocated on {', '.join(others)}, but the figures cover only "
+        f"{changes.device}."
+    )
     return [note] if others else []

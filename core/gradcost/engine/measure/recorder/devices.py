@@ -109,7 +109,10 @@ def device_for(given: torch.device | str) -> Device:
     if device.type == "cpu":
         return Cpu()
     if device.type != "cuda":
-        raise RecordingError(f"gradcost records on cpu and cuda, but the device is {device}.")
+        raise RecordingError(
+            f"gradcost records on cpu and cuda, but the device is {device}. Move the model to one "
+            "of those two."
+        )
     if not torch.cuda.is_available():
         raise RecordingError(
             f"The device is {device}, but torch {torch.__version__} finds no GPU here. "

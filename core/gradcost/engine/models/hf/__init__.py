@@ -20,7 +20,10 @@ def build(section: HfModel, request: Request) -> Workload:
     transformers, spec = import_extra("hf"), request.spec
     given = section.config or request.hub_config
     if given is None:
-        raise SpecError(f"model.id: the config of {section.id} was not fetched. Give it inline.")
+        raise SpecError(
+            f"model.id: the config of {section.id} was not fetched. Put the contents of its "
+            "config.json in model.config."
+        )
     config = configs.config_of(transformers, given)
     notes = configs.unread_keys(config, given) if section.config else []
     head = heads.head_of(transformers, config, section.task)
@@ -43,7 +46,10 @@ def build(section: HfModel, request: Request) -> Workload:
             raise SpecError(f"model: {reason}. {way_out} a python factory.") from None
         maker, task = BatchMaker(model, section, maker.size), head.text_task
         inputs = BATCHES[task](maker)
-        notes.append(f"{reason}. A python factory can bring one.")
+        notes.append(
+            f"{reason}. To measure it with such a batch, build the model and the batch in a "
+            "python factory."
+        )
     resolved = {"task": task, **maker.sizes(task)}
     return Workload(
         model=model.train(),

@@ -54,7 +54,10 @@ def unread_keys(config: Any, given: dict[str, Any]) -> list[str]:
             if not is_published:
                 raise SpecError(f"model.config.{key}: unknown key. Did you mean {meant!r}?")
             unread[index] = f"{key} (it has {meant})"
-    note = f"{type(config).__name__} declares no {', '.join(unread)}, which may have no effect."
+    note = (
+        f"{type(config).__name__} declares no {', '.join(unread)}, which may have no effect. "
+        "Check the spelling in model.config."
+    )
     return [note] if unread else []
 
 

@@ -98,7 +98,8 @@ class BatchMaker:
         length: int = self.asked("seq_len", min(default, most or default))
         if most and length > most:
             raise SpecError(
-                f"model.seq_len: is {length}, but the model has {most} positions. Use fewer."
+                f"model.seq_len: is {length}, but the model has {most} positions. Use {most} or "
+                "fewer."
             )
         return length
 

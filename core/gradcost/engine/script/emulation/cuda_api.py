@@ -22,7 +22,10 @@ set_rng_state set_rng_state_all reset_peak_memory_stats reset_max_memory_allocat
 reset_max_memory_cached reset_accumulated_memory_stats set_stream set_sync_debug_mode""".split()  # noqa: SIM905
 _TYPES = "Float Double Half BFloat16 Long Int Short Char Byte Bool".split()  # noqa: SIM905
 _NEEDS_GPU = "it needs a real GPU here, or uses one from a second thread"
-_FRACTION = "The script limits its share of the card to {:.0%}, which the verdict leaves out."
+_FRACTION = (
+    "The script limits its share of the card to {:.0%}. The answer to whether it fits is for the "
+    "whole card."
+)
 
 
 def _nothing(*_: Any, **__: Any) -> None:

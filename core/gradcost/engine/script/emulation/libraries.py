@@ -19,13 +19,17 @@ from gradcost.engine.script.emulation.mode import CudaMode
 # Imported as if there were no GPU, so that it loads its library for the CPU.
 _WITHOUT_GPU = ("bitsandbytes",)
 _HUB_KERNELS = (
-    "With the package `kernels`, transformers may fetch fused kernels for a GPU. These figures are "
-    "for its plain layers."
+    "With the package `kernels`, transformers may fetch fused kernels for a GPU. These figures "
+    "are for its plain layers, so a real run may need less."
 )
-_TRITON = "The script launches Triton kernels, which its FLOPs and its predicted time leave out."
+_TRITON = (
+    "The script launches Triton kernels, which the FLOPs and the predicted time leave out. A real "
+    "step takes longer."
+)
 _NO_TRITON = (
     "A library looked for Triton, which comes with torch for a GPU and is missing here. It may "
-    "have taken a path that needs much more memory. `pip install triton` needs no GPU."
+    "have taken a path that needs much more memory. Run `pip install triton`, which needs no GPU, "
+    "and estimate again."
 )
 _PAGED = (
     "The paged optimizer's state is counted in full. On a full card, CUDA would move some of it to "

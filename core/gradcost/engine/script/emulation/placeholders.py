@@ -16,17 +16,23 @@ from gradcost.engine.measure.recorder.sources import Sources
 
 _MOST_LINES = 5
 _MOST_REPEATS = 10_000
-_PRINTED = "Losses and other results that the script prints are placeholders."
+_PRINTED = (
+    "An estimate computes no values, so the losses and other results that the script prints are "
+    "placeholders."
+)
 _BRANCHED = (
-    "A value that was never computed decides a branch at {}. The script went on as if each such "
-    "number were 1, and a real run may take the other way."
+    "A value that the estimate never computed decides a branch at {}. The script went on as if "
+    "each such number were 1, and a real run may take the other way."
 )
 _UNFOLLOWED = (
-    "A value that was never computed becomes a plain number or an array at {}, and is 1 there. If "
-    "it decides a shape or a branch, the figures may be wrong."
+    "A value that the estimate never computed becomes a plain number or an array at {}, and is 1 "
+    "there. If it decides a shape or a branch, the figures may be wrong."
 )
-SHAPE = "a value that was never computed decides a shape, an index or the length of a loop"
-_ENDLESS = "a loop waits for a value that is never computed"
+SHAPE = (
+    "a tensor's value, which an estimate never computes, decides a shape, an index or the length "
+    "of a loop"
+)
+_ENDLESS = "a loop waits for a tensor's value, which an estimate never computes"
 
 
 class Reads:

@@ -27,9 +27,11 @@ _UPLOADS = """create_commit upload_file upload_folder upload_large_folder preupl
 delete_file delete_files delete_folder delete_repo create_branch create_tag delete_branch delete_tag
 super_squash_history batch_bucket_files sync_bucket""".split()  # noqa: SIM905
 _MOST_NAMES = 3
-_SKIPPED = "The script saves or uploads at {}. That was left out, because no weight was computed."
+_SKIPPED = (
+    "The script saves or uploads at {}. That was left out, because an estimate computes no weights."
+)
 _KEPT = "The script would have changed or deleted {}. An estimate leaves such files as they are."
-_WAY_OUT = "Have it save later or not at all, or watch fewer steps with --steps."
+_WAY_OUT = "Have the script save later or not at all, or watch fewer steps with --steps."
 
 
 class Saving:
@@ -120,7 +122,7 @@ class Saving:
         self._lines[self._kernels.script_line() or "an unknown line"] = None
 
     def _refuse(self, reason: str) -> NoReturn:
-        self._kernels.refuse(f"{reason}, and they were never computed", _WAY_OUT)
+        self._kernels.refuse(f"{reason}, and an estimate never computes them", _WAY_OUT)
 
     def _has_placeholders(self, saved: object) -> bool:
         kernels, found = self._kernels, []

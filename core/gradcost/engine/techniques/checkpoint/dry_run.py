@@ -231,6 +231,7 @@ def _forward(compute_loss: Loss, around: Around, finish: Callable[[Any], Tensor]
     )
     if loss.grad_fn is None:
         raise SpecError(
-            "The loss is computed from no trainable parameter, so there is no backward to plan."
+            "The loss is computed from no trainable parameter, so there is no backward to plan. "
+            "Unfreeze a parameter, and do not compute the loss under torch.no_grad."
         )
     return loss

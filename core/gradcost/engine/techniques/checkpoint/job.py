@@ -72,7 +72,8 @@ def _as_measured(
         plain_bytes = plain_bytes and max(plain_bytes, memory.step_peak_bytes)
         notes = [
             *notes,
-            "The peak is in the optimizer, which no plan changes. A fused one needs less.",
+            "The peak is in the optimizer, which no checkpoint plan changes. A fused optimizer "
+            "needs less memory.",
         ]
     budget = asked.step_budget and budget_bytes(asked.step_budget, plain_bytes or 0)
     return planned.model_copy(
@@ -131,8 +132,8 @@ def _check(job: Job, step: Step, plan: CheckpointPlan, dry_run: DryRun) -> Check
             return check
         size, whole = Batch(pieces[0].workload).size, Batch(step.workload).size
         note = (
-            f"{check.note} The plain step does not fit beside the check's copies, so this is on a "
-            f"smaller batch: {size} of the {whole} samples."
+            f"{check.note} The plain step does not fit in memory beside the copies that the check "
+            f"keeps, so this is on a smaller batch: {size} of the {whole} samples."
         )
         return check.model_copy(update={"note": note})
     note = (

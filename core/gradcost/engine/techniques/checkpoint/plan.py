@@ -151,6 +151,9 @@ def device_of(model: nn.Module) -> torch.device:
     devices = devices - {torch.device("cpu")} or devices
     if len(devices) > 1:
         names = ", ".join(sorted(map(str, devices)))
-        raise CheckpointError(f"The model lies on {names}, and a plan is for one device.")
+        raise CheckpointError(
+            f"The model lies on {names}, and a plan is for one device. Move the model to one, or "
+            "plan each part by itself."
+        )
     default = "cuda" if torch.cuda.is_initialized() else "cpu"
     return device_for(devices.pop() if devices else default).torch

@@ -41,8 +41,9 @@ _STEPS_DIFFER = (
     "Other steps get the same gradients, but may have another peak."
 )
 _CHECKPOINTS_ITSELF = (
-    "The model already checkpoints parts of itself. They run again under any plan, and the plain "
-    "peak is with them. Turn that off, as with gradient_checkpointing=False, and the plan chooses."
+    "The model already checkpoints parts of itself. Those parts run again under any plan, and the "
+    "plain peak is measured with them on. Turn that off, as with gradient_checkpointing=False, so "
+    "that the plan can choose."
 )
 _NO_SAVING = "The blocks are too small to save anything. Give a step_budget instead."
 # By words in torch's own error.

@@ -39,7 +39,8 @@ _UNUSED = "no cross-entropy was taken of the output of {}"
 _NEEDED = "{asker} needs the real output of {head}"
 _ADAPTED = ". The head has a LoRA adapter: leave it out of the targets"
 _ALSO_NEEDED = (
-    "chunked_loss took the loss in chunks, but {} as well, so the logits were held whole once."
+    "chunked_loss took the loss in chunks, but {} as well, so the logits were held whole once, "
+    "which takes the memory that chunking saves."
 )
 
 

@@ -12,9 +12,9 @@ from gradcost.engine.techniques.chunked_loss import private
 from gradcost.errors import ChunkedLossError
 
 _STALE = (
-    "chunked_loss put these logits off, and the head's input or weights have changed since, so "
-    "they can no longer be computed. Use the logits before the change, or run this forward pass "
-    "outside chunked_loss."
+    "chunked_loss delayed computing these logits, and the head's input or weights have changed "
+    "since, so they can no longer be computed. Use the logits before the change, or run this "
+    "forward pass outside chunked_loss."
 )
 
 

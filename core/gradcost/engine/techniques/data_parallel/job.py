@@ -24,8 +24,14 @@ from gradcost.profile import Rank, Time
 from gradcost.system.cgroups import usable_cores
 from gradcost.units import format_bytes
 
-_ESTIMATED = "These are the figures of the fullest of {} ranks, which sends {} in each step."
-_NO_STATE = "zero1 shards the optimizer's state, and there is no optimizer. So this is ddp."
+_ESTIMATED = (
+    "These are the figures of the rank with the highest peak, of {} ranks. It sends {} in each "
+    "step."
+)
+_NO_STATE = (
+    "zero1 shards the optimizer's state, but the spec has no optimizer, so these figures are "
+    "those of ddp. Set optimizer to see what zero1 saves."
+)
 _SHARED_CORES = (
     "The {} ranks shared {} cores. So a step's time is the processor time of the busiest rank, "
     "which leaves out its waiting."
@@ -104,7 +110,7 @@ def _devices(job: Job, count: int) -> list[str]:
     if (gpus := torch.cuda.device_count()) < count:
         raise JobFailedError(
             f"data_parallel.devices: is {count}, but each rank needs a GPU of its own, and this "
-            f"job has {gpus}. Add estimate: true, or use fewer.",
+            f"job has {gpus}. Add estimate: true, or use fewer devices.",
             "unmeasurable",
         )
     return [f"cuda:{rank}" for rank in range(count)]
@@ -132,6 +138,7 @@ def _over_limit(job: Job, fullest: Rank) -> JobFailedError | None:
         return None
     return JobFailedError(
         f"Rank {fullest.rank} needs {format_bytes(peak_bytes)}, but memory_limit is "
-        f"{format_bytes(limit)}. Use more devices, the kind fsdp, or a smaller batch.",
+        f"{format_bytes(limit)}. Use more devices or a smaller batch, or set data_parallel.kind "
+        "to fsdp.",
         "out_of_memory",
     )

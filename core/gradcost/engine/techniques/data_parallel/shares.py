@@ -50,7 +50,7 @@ def rows_of(step: Step, spec: Spec) -> list[list[range]]:
     if count > len(shares[-1]) and count > 1:
         raise SpecError(
             f"accumulate: is {count}, but a rank's share of the batch has {len(shares[-1])} "
-            "samples. Use fewer."
+            f"samples. Use {len(shares[-1])} or fewer, or a larger batch_size."
         )
     return [in_parts(share, count) for share in shares]
 

@@ -36,7 +36,8 @@ _LOSS_HAS_WEIGHTS = (
 )
 _SEVERAL_DTYPES = (
     "data_parallel: torch's ZeroRedundancyOptimizer takes one dtype, but this model trains {}. "
-    "Use another kind than zero1. With lora, autocast_adapter_dtype: false also leaves one."
+    "Use another kind than zero1. With lora, you can instead set lora.autocast_adapter_dtype to "
+    "false, which gives the adapters the model's dtype."
 )
 _UNUSED = (
     "data_parallel: {} got no gradient in this step, and the other ranks may wait for it. "

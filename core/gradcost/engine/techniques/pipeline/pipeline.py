@@ -170,7 +170,8 @@ def _checked(stages: Sequence[Stage], flow: Flow) -> Cutting:
     if len(stages) != ranks * flow.parts_per_stage:
         raise SpecError(
             f"stages: there are {len(stages)}, but the {flow.schedule} schedule on {ranks} "
-            f"processes needs {ranks * flow.parts_per_stage}."
+            f"processes needs {ranks * flow.parts_per_stage}. Split the model into that many, or "
+            "start another number of processes."
         )
     try:
         flow.check_stages(ranks)

@@ -110,7 +110,12 @@ class AutoCheckpoint:
             self._warn(messages.BYPASSED)
 
     def __str__(self) -> str:
-        return str(self.plan or "No training pass has been planned yet.")
+        return str(
+            self.plan
+            or (
+                "No training pass has been planned yet. Run one step inside the `with` block first."
+            )
+        )
 
     def _handle(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -36,7 +36,9 @@ def is_lightning(model: nn.Module) -> bool:
 def intercepted(model: nn.Module, handler: Handler) -> Iterator[None]:
     """Lightning's `training_step` stands for the call, which it may never make."""
     if _MARK in vars(model):
-        raise CheckpointError("This model is already under auto_checkpoint. Remove one of the two.")
+        raise CheckpointError(
+            "This model is already under auto_checkpoint. Keep only one of the two `with` blocks."
+        )
     if is_lightning(model) and not model.automatic_optimization:
         raise CheckpointError(_MANUAL)
     name = "training_step" if is_lightning(model) else private.entry_of(model)

@@ -157,7 +157,7 @@ def _notes(job: Job, gathered: summary.Gathered, turns: int) -> Iterator[str]:
         yield (
             f"There are {gathered.stages} stages, but {room}. They took turns, so bytes and "
             "functions are measured, but the step's time, the idle times and the timeline are "
-            "simulated from the measured tasks. The time of `wait` means nothing."
+            "simulated from the measured tasks. Ignore the time of the function `wait`."
         )
     if gathered.link is None and len(gathered.layouts) + gathered.stages > 2:
         yield "No link between two devices could be measured, so simulated transfers take no time."

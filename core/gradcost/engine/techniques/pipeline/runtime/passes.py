@@ -225,4 +225,7 @@ def _copy(tensor: Tensor) -> Tensor:
 
 
 def _not_saved(_: None) -> NoReturn:
-    raise PipelineError("The model differentiates in its forward pass. Set checkpoint to never.")
+    raise PipelineError(
+        "The model takes gradients inside its forward pass, so a stage cannot be recomputed. Set "
+        "checkpoint to never."
+    )
