@@ -61,7 +61,7 @@ def _recurrent(tensors: list[Tensor]) -> int:
 # For the products that torch has no formula for, from their tensors.
 _FORMULAS: dict[str, Callable[[list[Tensor]], int]] = {
     **dict.fromkeys(_ATTENTIONS, lambda t: _attention(t[:3])),
-    f"{_ATTENTIONS[0]}_backward": lambda t: _attention(t[:4]),
+    **dict.fromkeys((f"{name}_backward" for name in _ATTENTIONS), lambda t: _attention(t[:4])),
     **dict.fromkeys(("mv", "addmv"), lambda t: 2 * t[-2].numel()),
     "addbmm": _matrices,
     # torch has none for those in place, and its others do not take an `out_dtype`.
