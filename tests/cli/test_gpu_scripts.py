@@ -118,3 +118,16 @@ def test_a_free_runner_guards_a_gpu_script(tmp_path):
     assert result["estimated"] and 0 < result["peak_bytes"] - 4 * 4 * 2**30 < 20 * 2**20
     assert any("first 3 steps" in note and "at train.py:13: " in note for note in result["notes"])
     assert (project.root / "last.pt").read_text() == "real"
+
+
+def test_a_script_that_plans_its_checkpoints_is_told_what_an_estimate_follows(tmp_path):
+    # In a process of its own, because the planner is first imported while torch is patched.
+    (tmp_path / "train.py").write_text(
+        "import gradcost, torch\n"
+        "model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)).cuda()\n"
+        "with gradcost.auto_checkpoint(model, policy='blocks'):\n"
+        "    model(torch.ones(8).cuda())\n"
+    )
+    done = gradcost("run", "--gpu", "t4", "train.py", cwd=tmp_path)
+    assert done.returncode == 1 and "not_estimable" in done.stderr, done.stderr
+    assert "train.py:4" in done.stderr and "use torch.utils.checkpoint" in done.stderr

@@ -188,7 +188,7 @@ def test_ending_gradcost_ends_all_that_the_command_started(number, tmp_path):
     with subprocess.Popen([*GRADCOST, "run", "--", *command], cwd=tmp_path) as process:
         eventually(lambda: pids_in(tmp_path))
         process.send_signal(number)
-    eventually(lambda: all(map(is_gone, pids_in(tmp_path))), seconds=20)
+    eventually(lambda: all(map(is_gone, pids_in(tmp_path))))
 
 
 @pytest.mark.parametrize(

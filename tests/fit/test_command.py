@@ -3,6 +3,8 @@
 import json
 
 from benchmarks.fit_card import watched
+from gradcost.cli.fit import question_of
+from gradcost.cli.flags import parse
 from gradcost.spec.reader import read_spec
 from tests.support.processes import GRADCOST, gradcost
 
@@ -18,6 +20,13 @@ def test_without_runs_a_fit_never_allocates_the_model(tmp_path, capfd):
     best = json.loads(capfd.readouterr().out)["best"]
     assert (status, best["measured_peak_bytes"]) == (0, None)
     assert 10**8 < largest_bytes < 1.5 * 2**30 < 4 * 2**30 < best["peak_bytes"]
+
+
+def test_a_fit_that_is_told_to_estimate_runs_nothing():
+    def runs(*flags):
+        return question_of(parse(["fit", "owner/name", "--budget", "1GB", *flags])).runs
+
+    assert (runs(), runs("--estimate"), runs("--estimate", "--runs", "2")) == (4, 0, 2)
 
 
 def test_a_card_needs_no_budget_and_a_rung_can_be_saved(tmp_path):

@@ -73,6 +73,10 @@ def test_a_snippet_has_the_peak_of_its_spec(fields):
     assert peak_bytes == pytest.approx(profile_of(**SPEC | fields).memory.peak_bytes, rel=0.005)
 
 
+def test_the_snippet_of_a_bare_checkpoint_names_the_default_policy():
+    assert 'policy="memory"' in snippet_of(parse_spec(SPEC | {"strategy": "checkpoint"}), "cpu")
+
+
 def test_a_pipelines_snippet_trains_under_torchrun(tmp_path):
     strategy = {
         "kind": "pipeline",

@@ -195,7 +195,7 @@ def test_a_model_that_cannot_be_estimated_is_not_run_instead(asked):
     ("asked", "words"),
     [
         ({"gpu": None}, "budget: is missing.*or a card"),
-        ({"gpu": None, "budget": 1, "rung": "lora"}, "rung: is for a card"),
+        ({"gpu": None, "budget": 1, "rung": "lora"}, "rung: needs a card"),
         ({"gpu": "t4", "rung": "lore"}, "rung: .*lora"),
         ({"gpu": "t4", "rung": "16-bit"}, "has only exact"),
         ({"gpu": "t4", "fields": {"precision": "amp-bf16"}}, "t4 has no bfloat16"),

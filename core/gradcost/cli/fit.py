@@ -25,13 +25,7 @@ _ASKED = ("budget", "devices", "max_batch", "runs", "rung")
 
 
 def fit(options: Namespace) -> int:
-    spec, asked = spec_of(options), {name: getattr(options, name) for name in _ASKED}
-    if options.budget is None and spec.gpu is None:
-        raise SettingError(
-            "fit needs to know how much memory there is. Give a card, as in --gpu rtx-4090, or a "
-            "size, as in --budget 24GB."
-        )
-    question = parse_question({"spec": spec.model_dump(mode="json"), **asked})
+    question = question_of(options)
     check_writable("--save", options.save)
     with ProgressLine() as line:
         answer = (
@@ -43,6 +37,18 @@ def fit(options: Namespace) -> int:
     if options.save and (chosen := rung.way if rung else answer.best):
         options.save.write_text(spec_yaml(chosen.spec), encoding="utf-8")
     return show_fit(answer, options.json)
+
+
+def question_of(options: Namespace) -> Question:
+    spec, asked = spec_of(options), {name: getattr(options, name) for name in _ASKED}
+    if options.budget is None and spec.gpu is None:
+        raise SettingError(
+            "fit needs to know how much memory there is. Give a card, as in --gpu rtx-4090, or a "
+            "size, as in --budget 24GB."
+        )
+    if options.estimate and options.runs is None:
+        asked["runs"] = 0
+    return parse_question({"spec": spec.model_dump(mode="json"), **asked})
 
 
 def _here(question: Question, roots: list[Path], line: ProgressLine) -> Fit:
