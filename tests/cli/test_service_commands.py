@@ -74,7 +74,7 @@ def test_a_sweep_prints_one_table_and_a_batch_that_does_not_fit_is_no_fault(
         ["plain", "in", "2", "slices", "4", "succeeded", "8", "B", "1.00", "s", "4.0", "*"],
         ["checkpoint", "speed", "in", "2", "slices", "4", "out_of_memory", "-", "-", "-"],
     ]
-    assert "no list" in run("sweep", ROOT / "examples/gpt.yaml", "--strategy", "{kind", status=2)
+    assert "not a list" in run("sweep", ROOT / "examples/gpt.yaml", "--strategy", "{kind", status=2)
 
 
 def test_a_token_is_made_used_and_revoked(run, monkeypatch):
