@@ -6,6 +6,7 @@ from pathlib import Path
 from gradcost import wire
 from gradcost.engine.measure.environment import device_of
 from gradcost.engine.measure.recorder.sources import is_users
+from gradcost.engine.ops.faults import is_own_bug
 from gradcost.engine.out_of_memory import is_out_of_memory, limit_on, requested_bytes
 from gradcost.errors import GradcostError
 from gradcost.schema.job import Failure
@@ -14,6 +15,10 @@ from gradcost.units import format_bytes
 
 _MAX_MESSAGE = 4000
 _MAX_TRACEBACK = 20_000
+_OWN_BUG = (
+    "This error began in gradcost's own code and not in the model. Please report it with the "
+    "traceback."
+)
 _RUNNING_THE_MODEL = {
     ("training", "step.py"),
     ("checkpoint", "dry_run.py"),
@@ -36,6 +41,9 @@ def failure_of(error: BaseException, request: wire.Request) -> Failure:
         asked = requested_bytes(error)
         size = f" on a request for {format_bytes(asked)}" if asked else ""
         kind, message = "out_of_memory", f"{_way_out(request)} Memory ran out{size}{where}."
+    elif is_own_bug(error):
+        # The whole traceback, since the cause is in gradcost's frames.
+        kind, message, users = "internal_error", f"{message}. {_OWN_BUG}", []
     else:
         kind = "model_error" if users or _came_from_model(summary) else "internal_error"
     message = cut(" ".join([message, *getattr(error, "__notes__", ())]), 2 * _MAX_MESSAGE)

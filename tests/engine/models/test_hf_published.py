@@ -8,6 +8,8 @@ import torch
 import transformers
 
 from gradcost import SpecError
+from gradcost.engine.failures import failure_of
+from gradcost.engine.measure.recorder.owners import Owners
 from gradcost.engine.models import build_workload
 from gradcost.report.headline import headline_text
 from gradcost.spec import parse_spec
@@ -206,6 +208,20 @@ def test_a_failure_inside_transformers_names_the_model_and_the_way_out():
     model = {"kind": "hf", "config": {"model_type": "vit", **VISION}, "image_size": 64}
     with pytest.raises(SpecError, match=r"vit does not run .* at modeling_vit.py:\d+.* factory"):
         profile_of(model)
+
+
+def test_a_bug_of_gradcosts_beneath_transformers_is_not_blamed_on_the_model(monkeypatch):
+    right = Owners.path
+    # Only a block of the model is looked up in a broken table.
+    monkeypatch.setattr(
+        Owners, "path", lambda own, m: right(None if "Layer" in type(m).__name__ else own, m)
+    )
+    model = {"kind": "hf", "config": LLAMA, "seq_len": 8}
+    with pytest.raises(AttributeError) as raised:
+        profile_of(model)
+    failure = failure_of(raised.value, Request(spec=parse_spec({"model": model})))
+    assert failure.kind == "internal_error" and "began in gradcost's own" in failure.message
+    assert "modeling_llama.py" in failure.traceback and "recorder/hooks.py" in failure.traceback
 
 
 def half():

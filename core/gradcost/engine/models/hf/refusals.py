@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from gradcost.engine.ops.faults import is_own_bug
 from gradcost.engine.out_of_memory import is_out_of_memory
 from gradcost.errors import GradcostError, MissingExtraError, SpecError
 from gradcost.spec import HfModel
@@ -23,7 +24,12 @@ def refused_by_name(request: Request) -> Iterator[None]:
     except Exception as error:
         model = request.spec.model
         is_explained = isinstance(error, GradcostError) or is_out_of_memory(error)
-        if is_explained or not isinstance(model, HfModel) or not _place_of(error):
+        if (
+            is_explained
+            or is_own_bug(error)
+            or not isinstance(model, HfModel)
+            or not _place_of(error)
+        ):
             raise
         name = (model.config or request.hub_config or {})["model_type"]
         if isinstance(error, ImportError):
@@ -32,7 +38,8 @@ def refused_by_name(request: Request) -> Iterator[None]:
             ) from None
         raise SpecError(
             f"model: {name} does not run with this config and a random batch: {cause_of(error)}. "
-            "Check the config's sizes, or give the model its own batch in a python factory."
+            "Check the config's sizes. If they are right, the batch that gradcost made may not "
+            "suit this model, so give it its own batch in a python factory."
         ) from None
 
 
