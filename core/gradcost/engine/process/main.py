@@ -14,6 +14,7 @@ from gradcost.engine.measure.environment import device_of, gpu_uuids
 from gradcost.engine.models import import_libraries
 from gradcost.engine.out_of_memory import cap_memory, process_limit, start_threads
 from gradcost.engine.process.driver import settle_gpus
+from gradcost.engine.process.warning_filters import drop_needless_warnings
 from gradcost.engine.ranks.group import RankGroup
 from gradcost.engine.run import run
 from gradcost.engine.training.loop import Progress
@@ -39,6 +40,7 @@ def _run(request: wire.Request, folder: Path, progress: Progress) -> None:
     if request.checkout is not None:
         provenance.enter(request.checkout)
     import_libraries(spec)
+    drop_needless_warnings(spec)
     if spec.model.kind != "python" and (hub := sys.modules.get("huggingface_hub.constants")):
         # Whatever a config says, a library model downloads nothing.
         vars(hub)["HF_HUB_OFFLINE"] = True
