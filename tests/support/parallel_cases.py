@@ -2,7 +2,7 @@
 
 import os
 import signal
-import time
+import threading
 import warnings
 from pathlib import Path
 
@@ -74,7 +74,8 @@ def misbehaving(how, folder):
         if how == "dies":
             os.kill(os.getpid(), signal.SIGKILL)
         if how == "hangs":
-            time.sleep(600)
+            # On one line, so that whoever has seen the file finds the rank on that line.
+            Path(f"{folder}.hung").touch() or threading.Event().wait()
         if how == "fills":
             torch.empty(2**50)
         return hidden * 1.001

@@ -1,5 +1,7 @@
 """A long pass is predicted, reports how far it is, and is refused if it cannot end in time."""
 
+from itertools import count
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,7 @@ from torch import nn
 import gradcost
 from gradcost.engine.curvature import pace
 from gradcost.engine.run import run
+from gradcost.engine.techniques import forecast
 from gradcost.spec import parse_spec
 from gradcost.wire import Request
 from tests.support.measuring import profile_of
@@ -25,6 +28,13 @@ def clock(monkeypatch):
     now = [0.0]
     monkeypatch.setattr(pace, "perf_counter", lambda: now[0])
     return now
+
+
+@pytest.fixture
+def ticking(monkeypatch):
+    """Each look at the clock takes 10 ms, and nothing else takes any time."""
+    monkeypatch.setattr(pace, "perf_counter", count(step=0.01).__next__)
+    monkeypatch.setattr(forecast, "monotonic", lambda: 0.0)
 
 
 def nested(clock):
@@ -56,7 +66,7 @@ def test_a_long_loop_is_reported_to_a_job_or_else_to_the_log(clock, caplog):
         ({"kind": "hbp", "average_input_jacobian": False}, "passes through a layer"),
     ],
 )
-def test_a_job_that_cannot_end_in_time_is_refused_before_its_check(strategy, cause):
+def test_a_job_that_cannot_end_in_time_is_refused_before_its_check(ticking, strategy, cause):
     stages = []
     spec = parse_spec({"model": GPT, "strategy": strategy, "steps": 100})
     message = rf"A step would take .*{cause}.* 103 steps .* limit is 20 s.* the worker's GRADCOST"
@@ -66,7 +76,7 @@ def test_a_job_that_cannot_end_in_time_is_refused_before_its_check(strategy, cau
 
 
 @pytest.mark.parametrize("fields", [{"alpha": "auto"}, {"exact": True}, {"sub_blocks": 2}])
-def test_a_dry_run_that_cuts_every_loop_leaves_no_trace_in_the_job(monkeypatch, fields):
+def test_a_dry_run_that_cuts_every_loop_leaves_no_trace_in_the_job(ticking, monkeypatch, fields):
     strategy = {"kind": "hbp", "newton": True, **fields}
     whole = profile_of(MLP, strategy=strategy).strategy
     monkeypatch.setattr(pace, "_SAMPLE_SECONDS", 0)
@@ -74,7 +84,7 @@ def test_a_dry_run_that_cuts_every_loop_leaves_no_trace_in_the_job(monkeypatch, 
     assert (cut["losses"], cut["blocks"]) == (whole["losses"], whole["blocks"])
 
 
-def test_a_jobs_progress_names_the_step_and_the_round(monkeypatch):
+def test_a_jobs_progress_names_the_step_and_the_round(ticking, monkeypatch):
     monkeypatch.setattr(pace, "_REPORT_SECONDS", 0)
     stages = []
     spec = parse_spec({"model": MLP, "strategy": {"kind": "quantities", "names": "kflr"}})
@@ -82,7 +92,7 @@ def test_a_jobs_progress_names_the_step_and_the_round(monkeypatch):
     assert any(s.startswith("timing step 2 of 5: 3 of 4 backward passes, about ") for s in stages)
 
 
-def test_a_call_with_a_time_limit_is_refused_or_gives_what_it_gives_without():
+def test_a_call_with_a_time_limit_is_refused_or_gives_what_it_gives_without(ticking):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(3, 4), nn.Dropout(), nn.Tanh(), nn.Linear(4, 3))
     case = model, F.cross_entropy, torch.randn(5, 3), torch.randint(3, (5,))

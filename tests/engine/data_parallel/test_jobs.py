@@ -1,11 +1,15 @@
 """Jobs on real gloo ranks, held against plain autograd, arithmetic and their estimates."""
 
+from itertools import count
+from pathlib import Path
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from benchmarks import data_parallel as benchmark
 from gradcost import JobFailedError, SpecError, compare
+from gradcost.engine.ranks import group
 from gradcost.engine.ranks.group import RankGroup
 from gradcost.engine.run import run
 from gradcost.report.text import profile_text
@@ -154,12 +158,17 @@ def test_one_process_estimates_more_ranks_than_a_job_may_start():
     [
         ("dies", "crash", "Rank 1 of 2: its process .*SIGKILL"),
         ("fills", "out_of_memory", "Rank 1 of 2: "),
-        ("hangs", "timeout", f"Rank 1 is at {line_of(cases.misbehaving, 'sleep')}"),
+        ("hangs", "timeout", f"Rank 1 is at {line_of(cases.misbehaving, '.hung')}"),
     ],
 )
-def test_a_rank_that_fails_ends_the_job_with_its_cause(how, kind, words, tmp_path, fork_server):
+def test_a_rank_that_fails_ends_the_job_with_its_cause(
+    how, kind, words, tmp_path, fork_server, monkeypatch
+):
+    # The clock stands still until a rank hangs, and then each look at it takes an hour.
+    hours, hung = count(3600, 3600), Path(f"{tmp_path}.hung")
+    monkeypatch.setattr(group, "monotonic", lambda: next(hours) if hung.exists() else 0)
     fields = case("misbehaving", how=how, folder=str(tmp_path))
-    fields["data_parallel"] = {"devices": 2, "timeout_seconds": 8 if how == "hangs" else 200}
+    fields["data_parallel"] = {"devices": 2, "timeout_seconds": 200}
     with pytest.raises(JobFailedError, match=words) as raised:
         result_of(fields, None)
     pids = [int(file.name) for file in tmp_path.iterdir()]

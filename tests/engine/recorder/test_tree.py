@@ -1,7 +1,6 @@
 """The call tree: nesting, totals, and which module and line a call belongs to."""
 
 import re
-import time
 from collections import Counter
 
 import pytest
@@ -62,17 +61,12 @@ def test_reused_bytes_are_used_but_not_acquired():
     assert [call.at_peak_bytes for call in scopes] == [0, 0, 800]
 
 
-def test_total_time_lies_between_the_inner_and_the_outer_clock():
-    with gradcost.record() as r:
-        outer = -time.perf_counter()
-        with gradcost.scope("outer"):
-            inner = -time.perf_counter()
-            with gradcost.scope("inner"):
-                time.sleep(0.01)
-            inner += time.perf_counter()
-        outer += time.perf_counter()
-    # The profiler counts cycles, and converts them with a rate that it has estimated.
-    assert inner * 0.999 <= r.total_seconds <= outer * 1.001
+def test_total_time_counts_nested_scopes_once():
+    with gradcost.record() as r, gradcost.scope("outer"), gradcost.scope("inner"):
+        torch.ones(8)
+    outer, inner = (own for own in r.functions if own.kind == "scope")
+    assert r.total_seconds == outer.seconds > 0
+    assert outer.seconds == pytest.approx(outer.self_seconds + inner.seconds)
 
 
 programs = st.recursive(

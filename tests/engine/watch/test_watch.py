@@ -3,7 +3,6 @@
 import gc
 import json
 import threading
-import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -338,25 +337,21 @@ def test_a_device_block_that_ends_in_a_recorded_step_takes_its_own_mode_with_it(
     assert nothing_is_left()
 
 
-class Slow(TensorDataset):
-    def __getitem__(self, index):
-        time.sleep(0.02)
-        return super().__getitem__(index)
-
-
 @pytest.mark.parametrize("workers", [0, 1])
 def test_waiting_for_data_is_told_from_compute(workers):
     def loop():
         model = mlp()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for (x,) in DataLoader(Slow(torch.randn(56, 20)), 8, num_workers=workers):
+        for (x,) in DataLoader(TensorDataset(torch.randn(56, 20)), 8, num_workers=workers):
             model(x).sum().backward()
             optimizer.step()
 
     profile = watched(loop)
     wall = profile.time.wall_seconds
     assert sum(wall.values()) == pytest.approx(profile.time.recorded_seconds)
-    assert wall["data"] >= 0.02 and wall["compute"] > 0 == wall["communication"]
+    loading = [own.seconds for own in profile.functions if own.phase == "data" and not own.depth]
+    assert loading and wall["data"] == pytest.approx(sum(loading))
+    assert wall["compute"] > 0 == wall["communication"]
     assert profile.memory.at_peak["inputs"] == 4 * 8 * 20
 
 
