@@ -1,5 +1,7 @@
 """A CUDA script's estimate, against arithmetic and against the same step as a spec."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import distributed, nn
@@ -193,3 +195,23 @@ def test_a_script_that_stays_on_the_cpu_is_refused():
 
     with pytest.raises(EstimateError, match="trains on the CPU"):
         estimate(script)
+
+
+def test_the_advice_to_checkpoint_can_be_followed_in_an_estimate():
+    def script(call):
+        class Stack(nn.Sequential):
+            def forward(self, x):
+                for block in self:
+                    x = call(block, x)
+                return x
+
+        model = Stack(*(nn.Sequential(linear(), nn.GELU(), linear()) for _ in range(4))).cuda()
+        batch = partial(torch.randn, 64 * ROWS, WIDTH, device="cuda")
+        train(model, batch, torch.optim.SGD(model.parameters()))
+
+    before = estimate(script, nn.Module.__call__)
+    (advice,) = [own for own in before.advice if "Gradient checkpointing" in own.message]
+    assert "torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)" in advice.message
+    after = estimate(script, partial(checkpoint, use_reentrant=False))
+    saved_bytes = before.memory.peak_bytes - after.memory.peak_bytes
+    assert saved_bytes == pytest.approx(advice.bytes, rel=0.15)

@@ -64,6 +64,11 @@ _WORDS: dict[Lever, _Words] = {
         {"optimizer": {"kind": "adamw-8bit", "implementation": None}},
     ),
 }
+# `auto_checkpoint` measures as it plans, so a script that used it could not be estimated again.
+_BLOCKS_OF_AN_ESTIMATE = _WORDS["blocks"]._replace(
+    code="Call each block as `torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)`, "
+    "or call a Hugging Face model's `gradient_checkpointing_enable()`."
+)
 
 
 def gets_advice(spec: Spec) -> bool:
@@ -75,7 +80,8 @@ def advice_of(savings: list[Saving], peak_bytes: int, spec: Spec, is_loop: bool)
     """The largest first, except that what changes the numerics comes last."""
     found = []
     for saving in sorted(savings, key=lambda own: (own.lever == "8-bit", -own.bytes)):
-        words = _WORDS[saving.lever]
+        is_estimated_block = spec.estimate and saving.lever == "blocks"
+        words = _BLOCKS_OF_AN_ESTIMATE if is_estimated_block else _WORDS[saving.lever]
         has_fields = not is_loop and _has_fields(saving.lever, spec)
         if saving.bytes < _LEAST_SHARE * peak_bytes or (has_fields and _is_refused(words, spec)):
             continue

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from gradcost.engine.estimate.session import kernels_skipped
-from gradcost.engine.measure.recorder import placement
+from gradcost.engine.measure.recorder import devices, placement
 from gradcost.engine.ops import estimating
 from gradcost.engine.ops.private import import_compiler
 from gradcost.engine.script.emulation import cuda_api, headers, libraries, private, ranks
@@ -36,6 +36,15 @@ _ANY_CARD = "h100-80gb"
 _UNCOMPILED = (
     "torch.compile is left out of a script's estimate, so these figures are those of the eager "
     "step. A compiled one is usually smaller and faster."
+)
+_MEASURES_ITSELF = (
+    "it calls a function of gradcost's that measures on the GPU, such as auto_checkpoint, "
+    "plan_checkpoints or record"
+)
+_WITHOUT_MEASURING = (
+    "For gradient checkpointing, use torch.utils.checkpoint or the model's own "
+    "gradient_checkpointing_enable(), which an estimate follows. Or run the script on a GPU, "
+    "without --gpu."
 )
 _FSDP_1 = "torch.distributed.fsdp.fully_sharded_data_parallel"
 
@@ -129,6 +138,11 @@ def _torch_patches(mode: CudaMode) -> Iterator[Patch]:
             return model
         return _noting(model, partial(mode.notes.add, _UNCOMPILED))
 
+    def refuse_measuring(*_: Any) -> None:
+        mode.kernels.refuse(_MEASURES_ITSELF, _WITHOUT_MEASURING)
+
+    yield torch.cuda, "get_allocator_backend", lambda: "native"
+    yield devices.Cuda, "__init__", refuse_measuring
     yield *private.RUN_BACKWARD, partial(in_mode, getattr(*private.RUN_BACKWARD))
     yield *private.PUSH_SAVING_HOOKS, lambda *own: push_hooks(*(partial(in_mode, h) for h in own))
     yield torch, "compile", uncompiled

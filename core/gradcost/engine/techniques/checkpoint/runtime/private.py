@@ -30,7 +30,7 @@ require(
 require("torch._C._autograd", "_top_saved_tensors_default_hooks")
 require("torch._C._functions.AccumulateGrad", "_input_metadata")
 require("torch._C._functorch", "is_functorch_wrapped_tensor")
-require("torch.Generator", "_cdata")
+require("torch._C.Generator", "_cdata")
 require("torch.Tensor", "_backward_hooks _is_zerotensor _post_accumulate_grad_hooks")
 require("torch.autograd.Variable._execution_engine", "queue_callback")
 require("torch.nn.Module", "_call_impl _compiled_call_impl")
