@@ -68,6 +68,8 @@ def test_the_service_takes_the_place_of_the_address_that_is_shown(tmp_path):
         ("a  999 B  38%  ####\n...\nb  -1.5e-07", "b 0.0\na  1,024.00 GB  1%", True),
         ("cpu (AMD EPYC), torch 2.13.0+cpu", "cpu (Intel(R) Xeon(R)), torch 2.11.0", True),
         ("job 0a1b2c3d4e5f6a7b ended", "job ffeeddccbbaa9988 ended", True),
+        ("Wall 95% compute, 3% data, of 1 s", "Wall 99% data, <1% compute, of 2 s", True),
+        ("step time 1 s 2 s no clear change", "  step time 1 s 2 s +1 s (+100.0%)", True),
         ("Peak 1 MB in the ...", "Peak 2 MB in the backward phase", True),
         ("Peak 1 MB in the", "Peak 2 MB in the backward phase", False),
         ("Peak 1 MB in the forward ...", "Peak 2 MB in the backward phase", False),

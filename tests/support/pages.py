@@ -107,6 +107,9 @@ _MASKS = [
     (r"(?<!\S)[#▀-▟]+(?!\S)", ""),
     (r"([-=─_])\1{2,}", r"\1"),
     (r"\s+", " "),
+    # The parts of the wall time are sorted by size, and a step's time may change by chance.
+    (r"(?:<?0% (?:compute|python|data|communication|compile), )+", "PARTS, "),
+    (r"^ ?step time 0 0 .*", "step time"),
 ]
 
 
