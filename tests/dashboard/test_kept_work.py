@@ -7,7 +7,8 @@ from playwright.sync_api import expect
 from gradcost import Client
 from gradcost.schema.job import Failure
 from gradcost.service.store import listing, retention, tokens
-from tests.support.browsing import sign_in, was_refused
+from tests.support.browsing import sign_in, skip_to_refresh, was_refused
+from tests.support.processes import eventually
 from tests.support.queueing import claim, saved, submit
 from tests.support.servers import on_sqlite
 
@@ -109,6 +110,7 @@ def test_a_refresh_keeps_rows_and_clicks_and_ticks_last_as_long_as_their_jobs(
 ):
     ids = {name: saved(database, mlp_profile, name=name) for name in "abcd"}
     submit(database, name="e")
+    page.clock.install()
     page.goto(api.url)
     for name in "abcd":
         page.get_by_label(f"Compare {name}").check()
@@ -116,6 +118,7 @@ def test_a_refresh_keeps_rows_and_clicks_and_ticks_last_as_long_as_their_jobs(
     row = page.locator(f"#row-{ids['a']}").element_handle()
     claim(database).fail(Failure(kind="crash", message="it broke"), "")
     retention.delete(database, ids["d"])
+    skip_to_refresh(page)
     expect(page.locator("#ticked")).to_have_text("A ticked job was deleted. 3 jobs are ticked.")
     expect(page.locator("#jobs .status").first).to_have_text("failed")
     assert row.evaluate("row => row.isConnected")
@@ -124,17 +127,19 @@ def test_a_refresh_keeps_rows_and_clicks_and_ticks_last_as_long_as_their_jobs(
     page.locator(f"#link-{ids['a']}").hover()
     page.mouse.down()
     submit(database, name="f")
-    for _ in range(2):
-        page.wait_for_event("requestfinished")
+    # The second refresh is set off only once the first has been dealt with.
+    refreshes = []
+    page.on("requestfinished", lambda request: refreshes.append(request))
+    eventually(lambda: skip_to_refresh(page) or len(refreshes) >= 2)
     page.mouse.up()
     page.wait_for_url(f"**/jobs/{ids['a']}")
     page.go_back()
     expect(page.get_by_role("searchbox")).to_have_value("half typed")
 
     page.get_by_role("searchbox").fill("nothing like it")
-    page.get_by_role("searchbox").press("Enter")
+    with page.expect_response("**/ticks?*"):
+        page.get_by_role("searchbox").press("Enter")
     expect(page.locator("#ticked")).to_have_text("3 jobs are ticked, 3 of them not in this list.")
-    page.wait_for_load_state("networkidle")
     retention.delete(database, ids["c"])
     page.get_by_role("button", name="Compare").click()
     expect(page.locator("#ticked")).to_contain_text("was deleted. 2 jobs")

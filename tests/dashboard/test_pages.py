@@ -11,7 +11,7 @@ from gradcost.schema.job import Failure, Hardware, Worker
 from gradcost.service.store import tokens, workers
 from gradcost.units import format_bytes
 from tests.report import watched
-from tests.support.browsing import drawn, visit, was_refused
+from tests.support.browsing import drawn, skip_to_refresh, visit, was_refused
 from tests.support.measuring import profile_of
 from tests.support.processes import Running, gradcost
 from tests.support.queueing import claim, saved, submit
@@ -88,9 +88,11 @@ def test_an_error_stands_at_its_field_and_the_list_follows_the_job(
     expect(page.locator("#progress")).to_contain_text("no worker is running")
     (job,) = Client(api.url).jobs()
     assert (job.spec["model"]["args"], job.spec["strategy"]["microbatches"]) == ({"width": 32}, 64)
+    page.clock.install()
     page.goto(api.url)
     (tick := page.get_by_label("Compare deep_mlp")).press("Space")
     claim(database).fail(Failure(kind="crash", message="it broke"), "")
+    skip_to_refresh(page)
     expect(page.locator("#jobs .status")).to_have_text("failed")
     expect(tick).to_be_checked(), expect(tick).to_be_focused()
     page.get_by_label("Status").select_option("queued")

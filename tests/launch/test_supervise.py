@@ -10,6 +10,7 @@ import pytest
 
 from gradcost import JobFailedError
 from gradcost.launch import ForkServer, Launch, supervise
+from gradcost.launch.clock import Clock
 from gradcost.launch.engine import BoundedLog
 from gradcost.launch.environment import scrubbed_environment
 from gradcost.spec import parse_spec
@@ -27,10 +28,11 @@ def server():
         yield started
 
 
-def launch(server, model, tick=lambda _: None, log=None, limit=None, **fields):
+def launch(server, model, log=None, limit=None, clock=None, **fields):
     spec = parse_spec({"model": model, "steps": 1, **fields})
     output = (log or BoundedLog()).add
-    return supervise(server, Launch(spec=spec, tick=tick, output=output, memory_limit_bytes=limit))
+    limits = {"memory_limit_bytes": limit, "clock": clock or Clock()}
+    return supervise(server, Launch(spec=spec, tick=lambda _: None, output=output, **limits))
 
 
 def failure(server, model, **options):
@@ -123,7 +125,11 @@ def test_a_segfault_is_a_crash_and_the_log_has_its_line(server):
 
 
 def test_the_time_limit_kills_the_engine_and_its_children(server, tmp_path):
-    error = failure(server, factory("waits", folder=str(tmp_path)), time_limit_seconds=3)
+    (pids := tmp_path / "pids").touch()
+    # An hour passes once the engine has started its child.
+    clock = Clock(excuses_imports=False, now=lambda: 3600 * pids.read_text().count("\n"))
+    model = factory("waits", folder=str(tmp_path))
+    error = failure(server, model, clock=clock, time_limit_seconds=600)
     assert error.kind == "timeout"
     assert eventually(lambda: all(map(is_gone, waiting_pids(tmp_path))))
 

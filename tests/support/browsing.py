@@ -12,6 +12,11 @@ def visit(page, url):
     drawn(page)
 
 
+def skip_to_refresh(page):
+    """Skip the pause of a live page, whose `page.clock` was installed before it was opened."""
+    page.clock.fast_forward(1500)
+
+
 def was_refused(page, status):
     """A browser reports the status of a refusal in its console."""
     assert f"status of {status}" in page.faults.pop()

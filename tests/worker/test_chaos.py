@@ -1,27 +1,61 @@
 """Whole deployments under faults. `benchmarks/service/` runs the same at length."""
 
 import resource
+import signal
 
 import psutil
 import pytest
 
+from benchmarks.service import chaos
 from benchmarks.service.audit import start_audit, violations
-from benchmarks.service.chaos import chaos
 from benchmarks.service.deployment import TINY, deployed
 from benchmarks.service.servers import find_pg_ctl
 from gradcost import Client, ServiceError
-from gradcost.service.store import jobs
+from gradcost.service.store import jobs, queue
 from tests.support.processes import eventually
-from tests.support.queueing import claim, saved, submit
+from tests.support.queueing import LONG_LEASE_SECONDS, claim, end_leases, freeze, saved, submit
 from tests.support.servers import program
-from tests.support.specs import factory
+from tests.support.specs import ROOT, factory
+
+
+class Saboteur(chaos.Saboteur):
+    """The benchmark's faults. Where that one sleeps until leases lapse, this one ends them."""
+
+    def __init__(self, deployment, workers, seed):
+        super().__init__(deployment, 0, seed)
+        self._database = deployment.database
+        module = "tests.support.sweeping_worker"
+        self._workers = [deployment.start("--device", "cpu", module=module) for _ in range(workers)]
+
+    def killed_worker(self):
+        worker, _ = self._busy()
+        worker.kill()
+        end_leases(self._database)
+        worker.start()
+
+    def frozen_worker(self):
+        worker, _ = self._busy()
+        freeze(worker.process, self._database)
+        end_leases(self._database), queue.reap(self._database)
+        worker.process.send_signal(signal.SIGCONT)
+
+    def _outage(self, server):
+        words = "cannot be used" if server is self._deployment.postgres else "The broker failed"
+        server.stop()
+        eventually(lambda: any(words in worker.log.read_text() for worker in self._workers))
+        server.start()
+        # A claim whose reply was lost has nobody to renew it. The workers renew all the others.
+        end_leases(self._database, in_seconds=5)
 
 
 @pytest.mark.parametrize(("kind", "faults"), [("sqlite", 5), ("postgres", 7)])
-def test_each_job_ends_exactly_once_under_every_kind_of_fault(kind, faults):
+def test_each_job_ends_exactly_once_under_every_kind_of_fault(kind, faults, monkeypatch):
     if kind == "postgres":
         program("pg_ctl", find_pg_ctl()), program("redis-server")
-    report = chaos(kind, jobs=32, faults=faults, seed=0, workers=2)
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setattr(chaos, "Saboteur", Saboteur)
+    monkeypatch.setattr(chaos, "LEASE_SECONDS", LONG_LEASE_SECONDS)
+    report = chaos.chaos(kind, jobs=32, faults=faults, seed=0, workers=2)
     assert (report.violations, len(report.faults), report.endings.total()) == ([], faults, 32)
 
 
@@ -45,7 +79,7 @@ def test_the_audit_sees_a_job_that_is_lost_doubled_or_ended_twice(database, mlp_
 
 
 def test_a_job_that_kills_its_worker_fails_at_the_cap_and_the_others_finish():
-    with deployed("sqlite", LEASE_SECONDS="3") as deployment:
+    with deployed("sqlite", LEASE_SECONDS=str(LONG_LEASE_SECONDS)) as deployment:
         database = deployment.database
         killer = submit(
             database, model=factory("kills_its_worker", file=str(deployment.folder / "pid"))
@@ -56,6 +90,7 @@ def test_a_job_that_kills_its_worker_fails_at_the_cap_and_the_others_finish():
 
         def is_over():
             if worker.process.poll() is not None:
+                end_leases(database)
                 worker.start()
             (deployment.folder / "pid").write_text(str(worker.process.pid))
             return all(jobs.get(database, each).finished for each in (killer, greedy, other))

@@ -2,22 +2,30 @@
 
 import signal
 import socket
+import sys
 
 import pytest
 import redis
 
 from gradcost import Client, JobFailedError
-from gradcost.service.store import jobs, results, workers
+from gradcost.service.store import jobs, queue, results, workers
 from gradcost.spec import parse_spec
 from tests.support import queueing
 from tests.support.processes import Running, eventually, is_gone, waiting_pids
+from tests.support.queueing import LONG_LEASE_SECONDS, end_leases, freeze
 from tests.support.servers import REDIS_URL
-from tests.support.specs import MLP, factory
+from tests.support.specs import MLP, ROOT, factory
+
+LEASE = {"GRADCOST_LEASE_SECONDS": str(LONG_LEASE_SECONDS)}
 
 
-def worker(environment, *flags, lease=3):
-    environment = environment | {"GRADCOST_LEASE_SECONDS": str(lease)}
-    return Running("worker", "--device", "cpu", *flags, environment=environment)
+def worker(environment, *flags):
+    return Running("worker", "--device", "cpu", *flags, environment=environment | LEASE)
+
+
+def sweeping_worker(environment):
+    command = [sys.executable, "-m", "tests.support.sweeping_worker"]
+    return Running("--device", "cpu", environment=environment | LEASE, command=command, cwd=ROOT)
 
 
 def submit(database, model):
@@ -34,6 +42,7 @@ def test_a_killed_workers_job_is_run_by_another(environment, database, tmp_path)
         processes = waiting_pids(tmp_path) + first.descendants()
         first.stop(signal.SIGKILL)
     assert eventually(lambda: all(map(is_gone, processes)))
+    end_leases(database)
     (tmp_path / "go").touch()
     with worker(environment, "--allow-code"):
         job = ended(database, job_id)
@@ -56,28 +65,26 @@ def test_a_frozen_worker_loses_its_job_and_its_late_result_is_dropped(
     job_id = submit(database, factory("waits", folder=str(tmp_path)))
     with worker(environment, "--allow-code") as frozen:
         waiting_pids(tmp_path)
-        freeze_outside_a_transaction(frozen, database)
+        # Once its log is saved, a heartbeat is one statement and leaves no row locked.
+        eventually(lambda: "waiting for go" in results.log(database, job_id))
+        freeze(frozen.process, database)
+        # A heartbeat that was on its way may renew the lease once more.
+        eventually(lambda: end_leases(database) or queue.reap(database))
         (tmp_path / "go").touch()
         with worker(environment, "--allow-code"):
             job, profile = ended(database, job_id), results.profile(database, job_id)
+        following = submit(database, MLP)
         frozen.process.send_signal(signal.SIGCONT)
         frozen.expect("attempt=1 stopped")
-        assert ended(database, submit(database, MLP)).status == "succeeded"
+        assert ended(database, following).status == "succeeded"
     assert (job.status, job.attempt) == ("succeeded", 2)
     assert (jobs.get(database, job_id), results.profile(database, job_id)) == (job, profile)
-
-
-def freeze_outside_a_transaction(running, database):
-    """A process that is frozen while it holds SQLite's one write lock stops every other writer."""
-    with database.transaction() as connection:
-        connection.exec_driver_sql("UPDATE jobs SET name = name")
-        running.process.send_signal(signal.SIGSTOP)
 
 
 def test_sigterm_finishes_the_running_job_and_takes_no_other(environment, database, tmp_path):
     running = submit(database, factory("waits", folder=str(tmp_path)))
     following = submit(database, MLP)
-    with worker(environment, "--allow-code", lease=30) as draining:
+    with worker(environment, "--allow-code") as draining:
         waiting_pids(tmp_path)
         draining.process.send_signal(signal.SIGTERM)
         eventually(lambda: [worker.draining for worker in workers.alive(database)] == [True])
@@ -92,16 +99,17 @@ def test_sigterm_finishes_the_running_job_and_takes_no_other(environment, databa
 
 
 def test_a_worker_without_allow_code_passes_over_python_jobs_and_has_a_time_limit(tmp_path):
-    environment = {"GRADCOST_DATA": str(tmp_path), "GRADCOST_TIME_LIMIT_SECONDS": "2"}
+    # It has passed by the first look at the clock.
+    environment = {"GRADCOST_DATA": str(tmp_path), "GRADCOST_TIME_LIMIT_SECONDS": "1e-9"}
     with (
         Running("api", "--port", 0, environment=environment) as api,
-        worker(environment, lease=30),
+        worker(environment),
         Client(api.url) as client,
     ):
         code = client.submit({"model": factory("plain")})
-        slow = client.submit({"model": {"kind": "zoo", "name": "chain"}, "steps": 10_000})
+        late = client.submit({"model": MLP})
         with pytest.raises(JobFailedError, match="GRADCOST_TIME_LIMIT_SECONDS") as caught:
-            slow.wait(timeout=90)
+            late.wait(timeout=90)
         assert (caught.value.kind, code.state().status) == ("timeout", "queued")
 
 
@@ -113,7 +121,7 @@ def test_jobs_are_accepted_and_run_while_the_broker_is_down(tmp_path):
         environment = {"GRADCOST_DATA": str(tmp_path), "GRADCOST_BROKER_URL": broker_url}
         with (
             Running("api", "--port", 0, environment=environment) as api,
-            worker(environment, lease=12) as alone,
+            sweeping_worker(environment) as alone,
             Client(api.url) as client,
         ):
             alone.expect("ready")
