@@ -100,7 +100,7 @@ def test_a_trainer_is_estimated_without_its_weights_and_leaves_its_checkpoints(t
 def test_a_script_that_misses_its_gpu_is_pointed_to_the_flag(tmp_path):
     request = Request(spec=parse_spec({"model": {"kind": "script", "command": "python a.py"}}))
     ending = Ending(1, [], "AssertionError: Torch not compiled with CUDA enabled", [])
-    with pytest.raises(JobFailedError, match="With --gpu NAME"):
+    with pytest.raises(JobFailedError, match="Add --gpu NAME"):
         write_result(tmp_path, request, ending)
 
 

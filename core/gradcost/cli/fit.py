@@ -57,7 +57,7 @@ def _here(question: Question, roots: list[Path], line: ProgressLine) -> Fit:
         spec=question.spec,
         clock=Clock(excuses_imports=False),
         tick=line.show,
-        output=line.pass_on,
+        output=line.pass_on_once,
         memory_limit_bytes=settings.memory_limit_bytes(),
         roots=roots,
     )

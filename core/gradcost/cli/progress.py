@@ -19,6 +19,8 @@ class ProgressLine:
         self._shown = ""
         # Output that has not ended its line would be erased with ours.
         self._mid_line = False
+        self._passed_on: set[bytes] = set()
+        self._unended = b""
 
     def show(self, text: str) -> None:
         line = f"[{time.monotonic() - self._start:.0f} s] {inert(text)}"
@@ -34,10 +36,19 @@ class ProgressLine:
             sys.stderr.buffer.write(output)
             sys.stderr.buffer.flush()
 
+    def pass_on_once(self, output: bytes) -> None:
+        """For engine processes that run one model again and again, and so repeat its warnings."""
+        *lines, self._unended = (self._unended + output).split(b"\n")
+        new = [line for line in dict.fromkeys(lines) if line not in self._passed_on]
+        self._passed_on.update(new)
+        self.pass_on(b"".join(line + b"\n" for line in new))
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self._unended:
+            self.pass_on_once(b"\n")
         self._erase()
 
     def _erase(self) -> None:
