@@ -1,7 +1,9 @@
 """Name the line of the user's code that is running."""
 
 import os
+import sys
 import sysconfig
+import warnings
 from pathlib import Path
 from types import FrameType
 
@@ -60,6 +62,14 @@ def is_users(file: str) -> bool:
     if file.startswith(_STANDARD):
         return "-packages" in file
     return not file.startswith(_GENERATED)
+
+
+def warn_at_users_line(message: str, category: type[Warning]) -> None:
+    """For code that torch's hooks and modes call, at a depth that varies."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back is not None and not is_users(frame.f_code.co_filename):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, category, stacklevel=level)
 
 
 def _from_import_root(frame: FrameType) -> str:

@@ -1,7 +1,5 @@
 """The `with` block: put off the logits of a model's head, and say when that saved nothing."""
 
-import sys
-import warnings
 from collections.abc import Callable
 from contextlib import ContextDecorator, ExitStack
 from typing import Self
@@ -12,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradcost.engine.measure.recorder.private import uncompiled
-from gradcost.engine.measure.recorder.sources import is_users
+from gradcost.engine.measure.recorder.sources import warn_at_users_line
 from gradcost.engine.slicing.placeholder import Placeholder
 from gradcost.engine.techniques.chunked_loss import private
 from gradcost.engine.techniques.chunked_loss.deferred import deferred
@@ -174,10 +172,7 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 def _warn(message: str) -> None:
-    level, frame = 1, sys._getframe()
-    while frame.f_back is not None and not is_users(frame.f_code.co_filename):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(message, ChunkedLossWarning, stacklevel=level)
+    warn_at_users_line(message, ChunkedLossWarning)
 
 
 def chunked_loss(

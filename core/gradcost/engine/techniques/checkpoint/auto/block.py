@@ -1,9 +1,7 @@
 """The `with` block: tell which calls train, give each its plan, and say when none will do."""
 
 import os
-import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import chain
@@ -19,7 +17,7 @@ from torch.optim.optimizer import (
 )
 
 from gradcost.engine.measure.recorder.private import in_compiled, in_node, uncompiled
-from gradcost.engine.measure.recorder.sources import is_users
+from gradcost.engine.measure.recorder.sources import warn_at_users_line
 from gradcost.engine.models.workload import has_lazy_layers
 from gradcost.engine.techniques.checkpoint.auto import audit, messages
 from gradcost.engine.techniques.checkpoint.auto.call import (
@@ -256,13 +254,9 @@ class AutoCheckpoint:
         return message.format(*(f"{size:,} bytes ({format_bytes(size)})" for size in sizes))
 
     def _warn(self, message: str, category: type[Warning] = BudgetWarning) -> None:
-        if message in self._said:
-            return
-        level, frame = 1, sys._getframe()
-        while frame.f_back is not None and not is_users(frame.f_code.co_filename):
-            level, frame = level + 1, frame.f_back
-        warnings.warn(message, category, stacklevel=level)
-        self._said.add(message)
+        if message not in self._said:
+            warn_at_users_line(message, category)
+            self._said.add(message)
 
 
 def _has_gradients(parameters: Iterator[nn.Parameter]) -> bool:
