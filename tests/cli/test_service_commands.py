@@ -57,6 +57,13 @@ def test_jobs_show_and_history_print_what_the_routes_give(run, database, mlp_pro
     assert "no job" in run("show", waiting, status=2)
 
 
+def test_submit_says_that_it_does_not_send_a_scripts_files(api, capsys):
+    assert main(["submit", "--url", api.url, "--", "python", "train.py"]) == 0
+    assert "sends none of your files" in capsys.readouterr().err
+    assert main(["submit", "--url", api.url, str(ROOT / "examples/gpt.yaml")]) == 0
+    assert "your files" not in capsys.readouterr().err
+
+
 def test_a_sweep_prints_one_table_and_a_batch_that_does_not_fit_is_no_fault(
     run, database, mlp_profile
 ):

@@ -201,6 +201,14 @@ def test_a_missing_file_is_a_spec_error(tmp_path):
         read_spec(tmp_path / "absent.yaml")
 
 
+def test_a_script_in_place_of_a_spec_is_told_the_spec_that_names_it(tmp_path):
+    (tmp_path / "train.py").write_text("import torch\n")
+    with pytest.raises(SpecError, match=r"train\.py is a Python script") as refused:
+        read_spec(tmp_path / "train.py")
+    suggested = str(refused.value).partition("that file: ")[2]
+    assert list(load_spec(suggested.encode()).model.command) == ["python", "train.py"]
+
+
 words = st.text("abce019 .-:#é", max_size=6).filter(lambda word: word.strip("e019.-"))
 values = st.recursive(
     st.none() | st.booleans() | st.integers(-(2**60), 2**60) | st.floats(-1e30, 1e30) | words,

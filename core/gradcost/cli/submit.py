@@ -14,11 +14,19 @@ from gradcost.schema.job import UNFINISHED
 from gradcost.spec.reader import read_spec
 from gradcost.spec.yaml_text import load_yaml
 
+_NO_FILES = (
+    "Note: submit sends none of your files. The worker looks for the code on its own machine, from "
+    "the folder where it was started. If the code is only here, measure it with `gradcost run "
+    "--json` and send the result with `gradcost upload`."
+)
+
 
 def submit(options: Namespace) -> int:
     spec = spec_of(options)
     with Client(options.url) as client:
         job = client.submit(spec)
+        if spec.needs_code and spec.source is None:
+            print(_NO_FILES, file=sys.stderr)
         address = f"{client.url}/jobs/{job.id}"
         if not options.wait:
             print(job.state().model_dump_json() if options.json else f"Job {job.id}: {address}")

@@ -38,7 +38,17 @@ def read_spec(path: str | os.PathLike[str]) -> Spec:
             content = file.read(MAX_SPEC_BYTES + 1)
     except OSError as error:
         raise SpecError(f"Cannot read the spec {os.fspath(path)}: {error.strerror}.") from None
-    return load_spec(content, _SUFFIXES.get(Path(path).suffix.lower()))
+    suffix = Path(path).suffix.lower()
+    try:
+        return load_spec(content, _SUFFIXES.get(suffix))
+    except SpecError:
+        if suffix != ".py":
+            raise
+        name = Path(path).name
+        raise SpecError(
+            f"{name} is a Python script, but a spec is needed here. Write a YAML file that names "
+            f"the script, and give that file: model: {{kind: script, command: [python, {name}]}}"
+        ) from None
 
 
 def load_spec(content: bytes, syntax: str | None = None) -> Spec:
