@@ -105,6 +105,11 @@ def on_meta(call: Call) -> tuple[Any, list[Any], dict[str, Any]]:
     kwargs |= {"device": "meta"} if "device" in kwargs else {}
     if call.family == "_ctc_loss_backward":  # It has none, and gives its input's gradient.
         return args[1].new_empty(args[1].shape), args, kwargs
+    # torch 2.11 has none for the first of these, and a broken one for the second.
+    if call.family == "_transformer_encoder_layer_fwd":
+        return torch.empty_like(args[0]), args, kwargs
+    if call.op is torch.ops.aten.addmm.dtype:
+        return (args[1] @ args[2]).to(args[3]), args, kwargs
     result = call.op(*args, **kwargs)
     return result.to(call.args[0].dtype) if is_grouped else result, args, kwargs
 
