@@ -167,7 +167,7 @@ def test_fused_attention_and_experts_have_the_flops_of_their_plain_twins():
         profile_of(layers(layer, shape=[256, 64]), eval_mode=e, **fields) for e in (True, False)
     )
     assert fused.work.flops == plain.work.flops
-    with pytest.raises(EstimateError, match="workspace"):
+    with pytest.raises(EstimateError, match="how much temporary memory"):
         profile_of(layers(layer, shape=[8192, 64]), eval_mode=True, batch_size=1, **fields)
     experts = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 1}
     experts |= {"num_key_value_heads": 2}
