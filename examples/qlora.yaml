@@ -1,4 +1,4 @@
-# QLoRA with a chunked loss, the last rung of docs/finetuning.md.
+# QLoRA with a chunked loss, where docs/guides/fine-tuning.md ends.
 model: {kind: hf, id: HuggingFaceTB/SmolLM2-135M, seq_len: 256}
 batch_size: 1
 optimizer: adamw
