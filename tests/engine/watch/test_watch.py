@@ -433,6 +433,17 @@ def test_running_out_of_memory_tells_what_was_alive(failing_step):
     assert nothing_is_left()
 
 
+def test_the_figures_of_a_failure_are_not_called_those_of_the_largest_step():
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters())
+    with pytest.raises(RuntimeError, match="allocate"), gradcost.watch() as w:
+        for rows in (64, 64, 640, 10**13):
+            model(torch.randn(rows, 20)).sum().backward()
+            optimizer.step()
+    assert w.profile.memory.failed_request.step == 4
+    assert not any("largest step" in note for note in w.profile.notes)
+
+
 def test_a_checkpoint_plan_can_be_made_inside_a_watch():
     def loop():
         model, x = mlp(), torch.randn(64, 20)

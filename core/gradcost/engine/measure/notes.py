@@ -15,7 +15,9 @@ _LEAST_PILE_BYTES = 64 * 1024
 def notes_of(
     step: TrackedStep, history: History, memory: Memory, piles: list[Pile]
 ) -> Iterator[str]:
-    yield from filter(None, [" ".join(_differences(history))])
+    # A step that ran out of memory never ended, and so is not among those that are compared.
+    if step.number <= history.steps:
+        yield from filter(None, [" ".join(_differences(history))])
     yield from _growth(history, memory, piles)
     # A pool's own counter vouches for such bytes.
     if step.unheld_bytes and not step.counters and not is_distributed():
