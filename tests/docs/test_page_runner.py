@@ -73,7 +73,7 @@ def test_the_service_takes_the_place_of_the_address_that_is_shown(tmp_path):
         ("Peak 1 MB in the ...", "Peak 2 MB in the backward phase", True),
         ("Peak 1 MB in the", "Peak 2 MB in the backward phase", False),
         ("Peak 1 MB in the forward ...", "Peak 2 MB in the backward phase", False),
-        ("Leak 1 kB a step", "Leak none", False),
+        ("Leak  0 B a step", "Leak  4 B a step", False),
         ("a 1 2", "a 1", False),
     ],
 )

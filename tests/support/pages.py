@@ -100,6 +100,8 @@ _MASKS = [
     (r"\x1b\[[0-9;]*[A-Za-z]", ""),
     (r"\bcpu \((?:[^()]|\([^()]*\))*\)", "cpu (PROCESSOR)"),
     (rf"{re.escape(cpu_name())}|AMD EPYC", "PROCESSOR"),
+    # This zero is a verdict.
+    (r"^Leak +0 B a step", "Leak none"),
     # Versions, then the ids of jobs and commits.
     (r"\b\d+\.\d+\.\d+(?:\+\w+)?", "0"),
     (r"(?<![\w.])(?:gc_)?[0-9a-f]{7,}\b(?!\.\d)", "0"),
