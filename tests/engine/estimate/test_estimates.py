@@ -127,7 +127,7 @@ def test_a_large_convolutions_workspace_is_extrapolated_and_a_large_lstm_is_refu
     monkeypatch.setattr(kernel_model, "TRIAL_BYTES", 3 * 10**6)
     estimated = profile_of(model, estimate=True, **fields)
     assert (estimated.memory.peak_bytes, estimated.notes) == (pytest.approx(measured, rel=0.01), [])
-    with pytest.raises(EstimateError, match="workspace"):
+    with pytest.raises(EstimateError, match="how much temporary memory"):
         profile_of(LSTM, estimate=True, loss="mse", batch_size=64)
     monkeypatch.setattr(kernel_model, "TRIAL_BYTES", 0)
     assert "a guess" in " ".join(profile_of(model, estimate=True, **fields).notes)
