@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from gradcost import Client, ServiceError
 from gradcost.client import connection
 from gradcost.service.store import listing
-from gradcost_api.middleware.access import Buckets
+from gradcost_api.middleware import access
 from tests.api.test_access import bearer
 from tests.support.queueing import claim
 from tests.support.servers import on_sqlite
@@ -53,19 +53,20 @@ def test_racing_submissions_to_two_apis_fill_a_tokens_queue_exactly(database, se
 
 
 @on_sqlite
-def test_each_token_and_each_guesser_has_a_rate_of_its_own(database, settings_):
+def test_each_token_and_each_guesser_has_a_rate_of_its_own(database, settings_, monkeypatch):
+    monkeypatch.setattr(access, "time", SimpleNamespace(monotonic=lambda: 0.0))
     a, b = (bearer(database, name, "read") for name in "ab")
     with serving(database, settings_, requests_per_minute=2) as api:
         for headers, status in ((a, 200), ({"Authorization": "Bearer guess"}, 401), (b, 200)):
             replies = [api.get("/v1/jobs", headers=headers) for _ in range(3)]
             assert [reply.status_code for reply in replies] == [status, status, 429]
-            assert 1 <= int(replies[-1].headers["Retry-After"]) <= 30
+            assert replies[-1].headers["Retry-After"] == "30"
         assert api.get("/healthz").status_code == 200
 
 
 @given(st.integers(1, 20), st.lists(st.floats(0, 5), max_size=80))
 def test_a_bucket_keeps_to_its_rate_and_tells_the_true_wait(per_minute, gaps):
-    buckets, now = Buckets(), 0.0
+    buckets, now = access.Buckets(), 0.0
     for taken, gap in enumerate(gaps, 1):
         now += gap
         if wait := buckets.take("a", per_minute, now):

@@ -1,6 +1,6 @@
 import gzip
 import json
-import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,6 +9,7 @@ from gradcost.errors import SettingError
 from gradcost.schema.job import Failure, Worker
 from gradcost.service.store import workers
 from gradcost.spec import ZooModel
+from gradcost_api.routes import jobs as job_routes
 from tests.support.processes import eventually
 from tests.support.queueing import claim
 from tests.support.specs import MLP, factory
@@ -73,12 +74,21 @@ def test_pages_neither_skip_nor_repeat_while_jobs_arrive(api):
     assert pages == [expected[:2], expected[2:4], expected[4:]]
 
 
-def test_wait_answers_when_the_job_ends_or_the_time_does(api, database):
-    job_id = submit(api)
-    assert api.get(f"/v1/jobs/{job_id}?wait=0.1").json()["status"] == "queued"
+def test_wait_answers_when_the_job_ends_or_the_time_does(api, database, monkeypatch):
+    job_id, pauses = submit(api), []
     failure = Failure(kind="model_error", message="no", traceback="line 1")
-    threading.Timer(0.2, claim(database).fail, [failure, "its log"]).start()
+
+    async def sleep(seconds):
+        pauses.append(seconds)
+        if sum(pauses) > 1:
+            claim(database).fail(failure, "its log")
+
+    monkeypatch.setattr(job_routes, "asyncio", SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr(job_routes, "time", SimpleNamespace(monotonic=lambda: sum(pauses)))
+    assert api.get(f"/v1/jobs/{job_id}?wait=0.5").json()["status"] == "queued"
+    assert sum(pauses) == pytest.approx(0.5)
     job = api.get(f"/v1/jobs/{job_id}?wait=1000").json()
+    assert sum(pauses) < 1.1
     assert (job["status"], job["error"]) == ("failed", failure.model_dump())
     assert api.get(f"/v1/jobs/{job_id}/log").text == "its log"
 
@@ -138,7 +148,7 @@ def test_the_client_lists_cancels_and_raises(api):
         with pytest.raises(SettingError, match="ASCII"):
             client.submit({"model": MLP}, idempotency_key="größe")
         with pytest.raises(TimeoutError, match="still queued"):
-            handles[0].wait(timeout=0.1)
+            handles[0].wait(timeout=0)
         assert handles[0].cancel().status == handles[0].cancel().status == "cancelled"
         with pytest.raises(JobFailedError, match="cancelled"):
             handles[0].wait()

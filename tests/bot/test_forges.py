@@ -2,6 +2,7 @@
 
 from email.utils import formatdate
 
+import httpx
 import pytest
 
 from gradcost.bot.forges import ForgeError, ReadOnlyError, api, forge_from_environment
@@ -206,11 +207,22 @@ def test_the_waiting_is_bounded(github, status, headers, expected):
     assert waits == expected and not isinstance(caught.value, ReadOnlyError)
 
 
-@pytest.mark.parametrize("fate", [502, "drop", "hang"])
+@pytest.mark.parametrize("fate", [502, "drop", "timeout"])
 def test_a_post_that_was_stored_without_an_answer_is_not_repeated(server, fate, monkeypatch):
-    if fate == "hang":
-        monkeypatch.setattr(api, "TIMEOUT_SECONDS", 1)
-    server.fail("POST", fate, stored=True)
+    send = httpx.HTTPTransport.handle_request
+
+    def time_out(transport, request):
+        reply = send(transport, request)
+        if reply.status_code == 201:
+            assert request.extensions["timeout"]["read"] == api.TIMEOUT_SECONDS
+            reply.close()
+            raise httpx.ReadTimeout("timed out")
+        return reply
+
+    if fate == "timeout":
+        monkeypatch.setattr(httpx.HTTPTransport, "handle_request", time_out)
+    else:
+        server.fail("POST", fate, stored=True)
     assert job(server).publish("one", HEAD) == "created"
     assert (said(server), server.writes) == (["one"], ["POST"])
 

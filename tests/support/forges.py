@@ -62,7 +62,7 @@ class FakeForge:
         # What Link headers begin with, if not this server's own address.
         self.link_origin = None
         self._faults, self._ids = [], count(1)
-        self._lock, self._closing = threading.RLock(), threading.Event()
+        self._lock = threading.RLock()
 
     def __enter__(self):
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
@@ -72,7 +72,6 @@ class FakeForge:
         return self
 
     def __exit__(self, *_):
-        self._closing.set()
         self._server.shutdown()
         self._server.server_close()
 
@@ -90,7 +89,7 @@ class FakeForge:
         return self.comments[-1]
 
     def fail(self, method, status, *, path="comments|notes", **options):
-        """Spoil the next matching request. `status` may also be "drop" or "hang".
+        """Spoil the next matching request. `status` may also be "drop".
 
         With `stored`, the request takes effect all the same.
         """
@@ -111,9 +110,7 @@ class FakeForge:
                 answer = self._admit(method, path, query, headers, payload)
         if fault is None or fault.status is None:
             return answer
-        if fault.status == "hang":
-            self._closing.wait()
-        if fault.status in ("drop", "hang"):
+        if fault.status == "drop":
             return None
         return fault.status, {"message": fault.message}, fault.headers
 

@@ -14,7 +14,7 @@ def test_the_first_to_end_is_named_and_the_others_are_stopped(tmp_path):
     polite = f"import sys; sys.stdin.read(); open({str(tmp_path / 'bye')!r}, 'w')"
     with Children(grace_seconds=30) as children:
         children.spawn(python(polite), stdin=subprocess.PIPE)
-        assert children.first_ended(0.05) is None
+        assert children.first_ended(0) is None
         children.spawn(python("raise SystemExit(3)"))
         ended = children.first_ended()
     assert (ended.place, ended.words, (tmp_path / "bye").exists()) == (
