@@ -1,4 +1,4 @@
-# docs/operations.md has the steps. The passwords come from a .env file, and have no default.
+# docs/guides/deploy-for-a-team.md has the steps. The passwords come from a .env file, and have no default.
 name: gradcost
 
 x-settings: &settings

@@ -1,4 +1,4 @@
-"""What a run measured. `docs/profile.md` defines every number."""
+"""What a run measured. `docs/reference/profile.md` defines every number."""
 
 import os
 from importlib import import_module

@@ -1,4 +1,4 @@
-"""The pages. `docs/dashboard.md` is their manual."""
+"""The pages. `docs/reference/dashboard.md` is their manual."""
 
 from gradcost_api.dashboard import compare, fit, history, jobs, new, service, signin
 from gradcost_api.replies import assets

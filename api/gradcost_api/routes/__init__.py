@@ -1,1 +1,1 @@
-"""The REST routes. `docs/api.md` is their manual."""
+"""The REST routes. `docs/reference/rest-api.md` is their manual."""

@@ -1,4 +1,4 @@
-"""Compare two profiles. `docs/ci.md` defines every field."""
+"""Compare two profiles. `docs/reference/ci.md` defines every field."""
 
 from gradcost.delta.causes import causes_of, edits_of
 from gradcost.delta.chance import counted_bytes, spread_bytes

@@ -1,4 +1,4 @@
-"""Find the fastest way to run a step within a budget. `docs/fit.md` has the method."""
+"""Find the fastest way to run a step within a budget. `docs/reference/fit.md` has the method."""
 
 from gradcost.fit.solve import solve
 

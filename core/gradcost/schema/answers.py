@@ -1,4 +1,4 @@
-"""What the queries over stored jobs give. `docs/api.md` defines every field."""
+"""What the queries over stored jobs give. `docs/reference/rest-api.md` defines every field."""
 
 from datetime import datetime
 from typing import Any, Literal

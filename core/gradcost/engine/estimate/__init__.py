@@ -1,1 +1,1 @@
-"""Predict a step's bytes without holding its tensors. `docs/fit.md` has the method."""
+"""Predict a step's bytes without holding its tensors. See `docs/reference/estimates.md`."""

@@ -1,4 +1,4 @@
-"""Keep some of a forward pass's values, and recompute the rest. See docs/checkpointing.md."""
+"""Keep some values of forward, and recompute the rest: docs/reference/gradient-checkpointing.md."""
 
 from gradcost.engine.techniques.checkpoint.auto import AutoCheckpoint, auto_checkpoint
 from gradcost.engine.techniques.checkpoint.plan import CheckpointPlan

@@ -1,4 +1,4 @@
-"""A cross-entropy that never holds the logits whole. `docs/chunked-loss.md` has the method."""
+"""A cross-entropy that never holds the logits whole. See `docs/reference/chunked-loss.md`."""
 
 from gradcost.engine.techniques.chunked_loss.block import ChunkedLoss, chunked_loss
 

@@ -1,4 +1,4 @@
-"""DDP, ZeRO and FSDP, by torch's own classes. `docs/data-parallel.md` has the method."""
+"""DDP, ZeRO and FSDP, by torch's own classes. See `docs/reference/data-parallelism.md`."""
 
 from gradcost.engine.techniques.data_parallel.sharding import shard
 

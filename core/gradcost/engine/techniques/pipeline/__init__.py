@@ -1,4 +1,4 @@
-"""Cut a model into stages, and run them as a pipeline. `docs/pipeline.md` is the manual."""
+"""Cut a model into stages, and run them. See `docs/reference/pipeline-parallelism.md`."""
 
 from gradcost.engine.techniques.pipeline.pipeline import Pipeline
 from gradcost.engine.techniques.pipeline.splitting import split
