@@ -5,6 +5,7 @@ from torch import nn
 import gradcost
 from gradcost.report.html.standalone import standalone_page
 from gradcost.report.modules import module_totals
+from gradcost.report.table import table
 from gradcost.report.text import profile_text
 from gradcost.report.totals import by_line, by_module
 from gradcost.spec import parse_spec
@@ -82,3 +83,11 @@ def test_the_text_and_the_page_say_whether_slices_add_up(mlp_profile, adds_up):
 def test_a_title_keeps_techniques_apart(fields, title):
     spec = parse_spec({"model": {"kind": "zoo", "name": "gpt"}, "optimizer": "sgd", **fields})
     assert strategy_title(spec.model_dump()) == title
+
+
+def test_long_paths_that_end_alike_stay_apart_in_a_table():
+    end = "block.*.layer.*.DenseReluDense.wi_0.lora_A.default.weights (Linear)"
+    paths = [f"base_model.model.{side}.{end}" for side in ("encoder", "decoder")]
+    rows = table(("Path",), "<", [(path,) for path in (*paths, f"alone.{end}s")]).splitlines()[1:]
+    assert [row.strip().partition("...")[0] for row in rows] == ["encoder", "decoder", ""]
+    assert {len(row.strip()) for row in rows} == {60}

@@ -105,11 +105,11 @@ def ladder_text(fit: Fit) -> str:
     lines, first = lines_of(fit), fit.first_rung
     cells = [(own.rung.title, own.rung.name, *own[1:5], shortened(own.how, 110)) for own in lines]
     header = ("Ladder", "--rung", "fits", "needs", "step", "samples/s", "how")
-    titles = defaultdict(list)
+    names = defaultdict(list)
     for own in lines:
         for note in own.rung.notes:
-            titles[note].append(own.rung.title)
-    remarks = [f"{', '.join(own)}: {note}" for note, own in titles.items()]
+            names[note].append(own.rung.name)
+    remarks = [f"Note for --rung {', '.join(own)}: {note}" for note, own in names.items()]
     parts = [
         "\n".join(map(inert, filter(None, [ladder_headline(fit), cards_needed(fit)]))),
         table(header, "<<<>>><", cells, 110),

@@ -1,6 +1,7 @@
 """Columns of text for a terminal."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 
 
@@ -9,7 +10,8 @@ def table(
 ) -> str:
     if not rows:
         return ""
-    cells = [[_cell(text, widest) for text in row] for row in (header, *rows)]
+    columns = [_cells(column, widest) for column in zip(header, *rows, strict=True)]
+    cells = [list(row) for row in zip(*columns, strict=True)]
     for row in cells[1:]:
         row[0] = f"  {row[0]}"
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
@@ -17,8 +19,21 @@ def table(
     return "\n".join("  ".join(map(format, row, formats)).rstrip() for row in cells)
 
 
-def _cell(text: str, widest: int) -> str:
-    return inert(text if len(text) <= widest else f"...{text[3 - widest :]}")
+def _cells(column: Sequence[str], widest: int) -> list[str]:
+    """Paths that end alike, such as an encoder's and a decoder's, also show where they part."""
+    endings: dict[str, set[str]] = defaultdict(set)
+    for text in column:
+        endings[text[3 - widest :]].add(text)
+
+    def cell(text: str) -> str:
+        if len(text) <= widest:
+            return text
+        alike = zip(*(own.split(".") for own in endings[text[3 - widest :]]), strict=False)
+        place = next((index for index, parts in enumerate(alike) if len(set(parts)) > 1), None)
+        start = "" if place is None else text.split(".")[place][: widest // 3]
+        return f"{start}...{text[3 + len(start) - widest :]}"
+
+    return [inert(cell(text)) for text in column]
 
 
 def inert(text: str) -> str:

@@ -14,7 +14,8 @@ def import_extra(extra: str) -> Any:
     library = EXTRAS[extra]
     # On import it warns of an optional kernel for inference, without which nothing is missing.
     # The filter stays, because peft imports it only when it adds adapters.
-    logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(_is_needed)
+    for name in ("bitsandbytes.backends.cpu.ops", "kernels._internals.hf_hub"):
+        logging.getLogger(name).addFilter(_is_needed)
     try:
         return import_module(library)
     except (ImportError, RuntimeError, OSError) as error:
@@ -27,4 +28,4 @@ def import_extra(extra: str) -> Any:
 
 
 def _is_needed(record: logging.LogRecord) -> bool:
-    return "gemm_4bit_forward" not in str(record.msg)
+    return "quantization-bitsandbytes" not in (text := str(record.msg)) and "gemm_4bit" not in text
