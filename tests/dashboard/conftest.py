@@ -8,8 +8,9 @@ expect.set_options(timeout=90_000)
 
 @pytest.fixture(scope="module")
 def browser():
+    chromium = program("chromium")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program("chromium"))
+        yield playwright.chromium.launch(executable_path=chromium)
 
 
 @pytest.fixture

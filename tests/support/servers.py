@@ -22,20 +22,28 @@ on_sqlite = pytest.mark.parametrize("environment", ["sqlite"], indirect=True)
 
 def program(name, found=None):
     """Its path. Without it the test is skipped, except in CI."""
+    _skip_if_unwanted(name)
     if not (path := found or shutil.which(name)):
-        (pytest.fail if os.environ.get("GRADCOST_TEST_REQUIRE_SERVERS") else pytest.skip)(
-            f"{name} is not on PATH"
-        )
+        _skip_or_fail(f"{name} is not on PATH")
     return path
 
 
-def _missing(server, variable, error):
-    reason = f"no {server} server ({type(error).__name__}): start one, or set {variable}"
+def _skip_if_unwanted(name):
+    if os.environ.get("GRADCOST_TEST_NO_SERVERS"):
+        pytest.skip(f"it needs {name}, and GRADCOST_TEST_NO_SERVERS is set")
+
+
+def _skip_or_fail(reason):
     (pytest.fail if os.environ.get("GRADCOST_TEST_REQUIRE_SERVERS") else pytest.skip)(reason)
+
+
+def _missing(server, variable, error):
+    _skip_or_fail(f"no {server} server ({type(error).__name__}): start one, or set {variable}")
 
 
 @contextmanager
 def postgres_database(encoding="UTF8"):
+    _skip_if_unwanted("Postgres")
     url = sa.make_url(POSTGRES_URL).set(drivername="postgresql+psycopg")
     options = {"client_encoding": "utf8"}
     engine = sa.create_engine(
@@ -58,6 +66,7 @@ def postgres_database(encoding="UTF8"):
 
 @contextmanager
 def redis_prefix():
+    _skip_if_unwanted("Redis")
     prefix = f"gradcost-test-{secrets.token_hex(6)}:"
     with redis.Redis.from_url(REDIS_URL) as client:
         try:
