@@ -167,7 +167,7 @@ def test_the_blocks_of_a_hugging_face_model_share_one_graph_and_generate_with_a_
 
 
 def test_what_cannot_be_compiled_is_refused_by_name():
-    with pytest.raises(gradcost.SpecError, match="this Linear has none"):
+    with pytest.raises(gradcost.SpecError, match="this Linear has no repeated blocks"):
         gradcost.compile_model(nn.Linear(2, 2), blocks=True)
     with pytest.raises(gradcost.SpecError, match="compiled already in 1"):
         gradcost.compile_model(nn.Sequential(nn.Tanh(), torch.compile(nn.Linear(2, 2))))
