@@ -97,7 +97,8 @@ def test_a_job_says_why_it_had_no_effect():
     model = {"kind": "layers", "input_shape": [4], "layers": [layer]}
     profile = profile_of(model, chunked_loss=True, loss="mse")
     assert (
-        "chunked_loss had no effect, because mse_loss needs the real output of 0." in profile.notes
+        "chunked_loss had no effect, because mse_loss needs the whole output of the module '0'."
+        in profile.notes
     )
     assert profile.check.passed is None
 

@@ -171,7 +171,7 @@ REAL = {
 
 @pytest.mark.parametrize("name", REAL)
 def test_any_other_use_gets_the_real_logits_and_a_warning(name):
-    with pytest.warns(ChunkedLossWarning, match="needs the real output of head") as caught:
+    with pytest.warns(ChunkedLossWarning, match="whole output of the module 'head'") as caught:
         compared(REAL[name])
     assert caught[0].filename == __file__
 

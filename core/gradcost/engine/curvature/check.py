@@ -78,8 +78,8 @@ def _agreement(curvature: Curvature, count: int) -> str:
     matrix = "Gauss-Newton" if curvature.mode == "ggn" else "Hessian"
     where = "" if curvature.exact else "On one sample, where the recursion is exact, "
     note = f"{where}products with {count} blocks agree with autograd's {matrix} products"
-    how = ", taken as twice mode clip less mode abs" * (curvature.mode in ("clip", "abs"))
-    return f"{note[0].upper()}{note[1:]}{how}."
+    how = " The check uses the identity 2 × clip - abs = hessian, so it covers both modes."
+    return f"{note[0].upper()}{note[1:]}.{how * (curvature.mode in ('clip', 'abs'))}"
 
 
 def _our_products(workload: Workload, curvature: Curvature, vectors: Vectors) -> Vectors:

@@ -4,7 +4,6 @@ A step lasts from one update of the optimizer to the next, so it has all that th
 data, accumulating, evaluating. The first one begins with the watch, and is the warm-up.
 """
 
-import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -84,8 +83,6 @@ class Watcher(Follower):
         # So that compiled functions can be told from the start. Any optimizer imports it anyway.
         import_compiler()
 
-        # Kineto would log two lines for each recording.
-        os.environ.setdefault("KINETO_LOG_LEVEL", "6")
         current.set_watcher(self)
         running.before_taking.append(self._give_way)
         self._whole.callback(running.before_taking.remove, self._give_way)

@@ -55,8 +55,11 @@ def shares_text(summary: CheckpointSummary) -> str:
     counts = Counter(row.share or 0 for row in summary.modules)
     if [row.module for row in summary.modules] == [""]:
         return f"the compiled model keeps up to {min(counts):.0%} of its activations"
-    parts = ", ".join(f"{share:.0%} in {count}" for share, count in sorted(counts.items()))
-    return f"{counts.total()} compiled blocks keep their inputs, and of the rest up to {parts}"
+    parts = ", ".join(
+        f"{count} keep{'s' * (count == 1)} up to {share:.0%}"
+        for share, count in sorted(counts.items())
+    )
+    return f"of {counts.total()} compiled blocks, {parts} of the activations beyond their inputs"
 
 
 def plan_table(summary: CheckpointSummary) -> str:

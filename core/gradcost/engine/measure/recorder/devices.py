@@ -69,7 +69,7 @@ class Cuda:
         return torch.cuda.get_device_name(self.torch)
 
     def profiler(self) -> profile:
-        return profile(profile_memory=True, use_kineto=True, use_device="cuda")
+        return private.quiet_profiler(use_device="cuda")
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.torch)

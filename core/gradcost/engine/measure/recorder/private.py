@@ -1,6 +1,7 @@
 """Every private name of torch that the recorder rests on. Check these on a new torch release."""
 
 import inspect
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -99,10 +100,16 @@ SPAN_OPS = (open_span, close_span, torch.ops.profiler._record_function_exit)
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
+def quiet_profiler(**options: Any) -> profile:
+    # Kineto would log two lines for each recording.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    return profile(profile_memory=True, use_kineto=True, **options)
+
+
 def host_profiler() -> profile:
     # Correlation only serves to link kernels to ops.
     config = _ExperimentalConfig(disable_external_correlation=True)
-    return profile(profile_memory=True, use_kineto=True, experimental_config=config)
+    return quiet_profiler(experimental_config=config)
 
 
 @contextmanager

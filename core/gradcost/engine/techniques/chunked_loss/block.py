@@ -34,7 +34,7 @@ _NOT_CALLED = (
 _NOT_PLAIN = "the input or the weight of {} is quantised, sharded or of another special kind"
 _CHECKPOINTED = "{} runs inside a checkpointed block. Leave the head out of that block"
 _UNUSED = "no cross-entropy was taken of the output of {}"
-_NEEDED = "{asker} needs the real output of {head}"
+_NEEDED = "{asker} needs the whole output of the module {head!r}"
 _ADAPTED = ". The head has a LoRA adapter: leave it out of the targets"
 _ALSO_NEEDED = (
     "chunked_loss took the loss in chunks, but {} as well, so the logits were held whole once, "

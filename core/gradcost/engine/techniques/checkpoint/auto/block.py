@@ -1,6 +1,5 @@
 """The `with` block: tell which calls train, give each its plan, and say when none will do."""
 
-import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -88,8 +87,6 @@ class AutoCheckpoint:
         return self._fits.plannings
 
     def __enter__(self) -> Self:
-        # Kineto would log two lines for each of planning's passes.
-        os.environ.setdefault("KINETO_LOG_LEVEL", "6")
         with ExitStack() as stack:
             stack.enter_context(intercepted(self._model, self._handle))
             stack.enter_context(register_optimizer_step_pre_hook(uncompiled(self._end_audit)))
