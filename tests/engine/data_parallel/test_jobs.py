@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.distributed.fsdp import FSDPModule
 
 from benchmarks import data_parallel as benchmark
 from gradcost import JobFailedError, SpecError, compare
@@ -49,6 +50,11 @@ def test_uneven_shares_and_labels_with_tied_and_unused_weights_give_the_whole_gr
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_a_weight_that_only_one_rank_uses_gets_that_ranks_gradient(kind, pair, tmp_path):
     fields, file = case(has_rare=True) | {"precision": "fp64"}, tmp_path / "tensors"
+    if kind == "fsdp" and not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
+        # On ranks of its own, since a group is out of step after a failure.
+        with pytest.raises(JobFailedError, match=r"Use ddp, or torch 2\.13 or newer"):
+            result_of(fields, kind)
+        return
     profile = result_of(fields, kind, pair, tensors_file=file).profile
     work = benchmark.build_workload(benchmark.request_of(fields))
     model, (tokens, labels) = work.model.double(), work.tensors()

@@ -142,7 +142,7 @@ class RankPart(Part[DataParallel], Ranks):
             if not hasattr(model, "set_reduce_scatter_unused_params"):
                 raise SpecError(
                     "data_parallel: the ranks use different parameters, which the fully_shard of "
-                    f"torch {torch.__version__} cannot follow. Use ddp, or a newer torch."
+                    f"torch {torch.__version__} cannot follow. Use ddp, or torch 2.13 or newer."
                 )
             model.set_reduce_scatter_unused_params(True)
 
