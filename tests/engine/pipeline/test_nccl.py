@@ -31,6 +31,8 @@ def join(monkeypatch):
         """Gives the process's state: `gpu` is None until CUDA has started."""
         with monkeypatch.context() as briefly:
             briefly.setattr(torch._C, "_get_accelerator", lambda: torch.device("cuda"))
+            # torch 2.14 asks this in its place.
+            briefly.setattr(torch.accelerator, "current_accelerator", lambda **_: GPU)
             config = str(BackendConfig(name))
         state = SimpleNamespace(gpu=None, rank=rank)
         for module, function, replacement in [
