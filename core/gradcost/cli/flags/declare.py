@@ -4,13 +4,14 @@ import argparse
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from gradcost.settings import DEFAULT_URL
 from gradcost.units import parse_age, parse_size
 
 # What `add_subparsers` returns, and a parser or a group of its flags. argparse names neither.
-Commands = Flags = Any
+Commands: TypeAlias = Any
+Flags: TypeAlias = Any
 
 SERVICE_DEFAULT = f"(default: GRADCOST_URL, or {DEFAULT_URL})"
 

@@ -208,6 +208,23 @@ def register_fake_backend() -> None:
         import torch.testing._internal.distributed.fake_pg  # noqa: F401
 
 
+def before_reduce_scatter(prepare: Callable[[Any, Any, int], object]) -> torch.library.Library:
+    """Until the result is destroyed, `prepare` gets the output, the input and the rank."""
+    require("torch.ops.c10d", "_reduce_scatter_base_")
+    op, library = (
+        torch.ops.c10d._reduce_scatter_base_.default,
+        torch.library.Library("c10d", "IMPL"),
+    )
+
+    def prepared(keys: Any, output: Any, whole: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+        prepare(output, whole, torch.distributed.ProcessGroup.unbox(group).rank())
+        below = keys.remove(_C.DispatchKey.BackendSelect)
+        return op.redispatch(below, output, whole, group, *args, **kwargs)
+
+    library.impl(op, prepared, "BackendSelect", with_keyset=True)
+    return library
+
+
 def destroy(library: torch.library.Library) -> None:
     library._destroy()
 
