@@ -68,7 +68,9 @@ def test_the_timeline_is_to_scale_and_can_be_read_zoomed_and_thinned(page, show,
     assert chart.locator(".tick.x").all_text_contents() == ticks
 
     chart.get_by_role("button", name="parameters").press("Enter")
-    lowered = chart.locator(".trace").last.bounding_box()["y"] - stack["y"]
+    # From the axis, because giving the button the focus may scroll the page.
+    (_, _, new_zero), *_ = chart.locator(".tick.y").evaluate_all(CENTRES)
+    lowered = (zero - stack["y"]) - (new_zero - chart.locator(".trace").last.bounding_box()["y"])
     assert lowered == pytest.approx(memory.at_peak["parameters"] / bytes_a_pixel, abs=2)
     expect(chart.locator(".mark")).to_have_count(0)
 

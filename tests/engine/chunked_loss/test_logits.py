@@ -314,7 +314,7 @@ def test_it_says_so_where_it_had_no_effect():
 
 def test_a_head_that_is_not_found_can_be_named():
     model = nn.ModuleDict({"out": nn.Linear(H, V), "body": nn.Linear(H, H)})
-    with pytest.warns(ChunkedLossWarning, match="output of body"), gradcost.chunked_loss(model):
+    with pytest.warns(ChunkedLossWarning, match="module 'body'"), gradcost.chunked_loss(model):
         ce(model.out(model.body(torch.ones(B, T, H))))
     with gradcost.chunked_loss(model, head=model.out) as block:
         ce(model.out(model.body(torch.ones(B, T, H))))
