@@ -7,6 +7,7 @@ import statistics
 import sys
 import time
 from contextlib import closing
+from functools import partial
 
 import torch
 from torch import nn
@@ -74,7 +75,9 @@ def job(*args, **strategy):
 
 
 def _sleeping_seconds(schedule, names):
-    step = ours(Workload(**sleepers()), 8, schedule, names)
+    # A job finds the weights once. `step` would run this model in each step to find them again,
+    # because it cannot be exported.
+    step = partial(ours(Workload(**sleepers()), 8, schedule, names), weights=[1 / 8] * 8)
     return statistics.median(wall_rounds({"": step}, 3)[""])
 
 
