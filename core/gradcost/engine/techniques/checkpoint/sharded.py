@@ -25,8 +25,7 @@ def is_sharded(model: nn.Module) -> bool:
 def by_itself(model: nn.Module) -> Iterator[None]:
     """Inside it, call `end_pass` after each pass."""
     with ExitStack() as stack:
-        if is_sharded(model):
-            stack.enter_context(own_shards_kept())
+        stack.enter_context(own_shards_kept())
         for group in private.fsdp_groups(model):
             for mesh in filter(None, (group.mesh_info, group.post_forward_mesh_info)):
                 for name in (
