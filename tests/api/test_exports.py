@@ -45,6 +45,14 @@ def test_an_export_has_every_matching_job_once(api, database):
 
 
 @on_sqlite
+def test_the_strategy_column_has_the_kind_alone(api, database):
+    submit(database, precision="bf16", optimizer="adamw", compile=True)
+    submit(database, strategy={"kind": "checkpoint", "step_budget": "50%"}, accumulate=2)
+    rows = csv_rows(api.get("/v1/jobs?format=csv"))
+    assert [row["strategy"] for row in rows] == ["checkpoint", "plain"]
+
+
+@on_sqlite
 def test_an_empty_export_is_well_formed_and_a_bad_one_is_refused(api):
     assert api.get("/v1/jobs?all=true").json() == {"items": [], "next": None}
     assert api.get("/v1/jobs?all=true&format=csv").content.startswith(b"\xef\xbb\xbfid,name,")

@@ -33,6 +33,7 @@ def test_a_fit_is_a_job_that_a_worker_without_its_gpu_can_answer(api, database):
     assert claim(database).answer(NOTHING, "")
     assert handle.wait() == NOTHING
     assert [job.name for job in client.jobs(strategy="fit")] == ["layers-fit"]
+    assert ",fit,succeeded," in api.get("/v1/jobs?strategy=fit&format=csv").text
     assert "/v1/fits/" in api.get(f"/v1/jobs/{handle.id}/profile").json()["error"]["message"]
     assert api.get(f"/v1/fits/{client.submit(spec).id}").status_code == 404
 

@@ -99,7 +99,7 @@ def delete_job(context: Shared, caller: Asking, id: str) -> None:
 
 def _flat(job: Job) -> dict[str, Any]:
     extra = {
-        "strategy": job.strategy_title.split()[0].rstrip(","),
+        "strategy": job.strategy_kind,
         "estimated": job.estimated,
         "error_kind": job.error and job.error.kind,
         "precision": precision_of(job.spec),

@@ -90,6 +90,12 @@ class Job(Value):
         return is_cut_short(self.spec, self.peak_bytes, self.error.kind if self.error else None)
 
     @property
+    def strategy_kind(self) -> str:
+        if self.kind == "fit":
+            return "fit"
+        return "script" if is_script(self.spec) else str(self.spec["strategy"]["kind"])
+
+    @property
     def strategy_title(self) -> str:
         return "fit" if self.kind == "fit" else step_title(self.spec)
 
