@@ -19,7 +19,7 @@ from gradcost.wire import Request
 
 T = TypeVar("T")
 
-# Of the memory limit. The rest is for gaps and libraries.
+# The share of the memory that a check may take. The rest is for gaps and libraries.
 _USABLE = 0.7
 _MESSAGES = re.compile(
     r"can't allocate memory|not enough memory|out of memory|bad_alloc|Cannot allocate memory"
@@ -78,6 +78,10 @@ def room_on(device: torch.device, request: Request) -> float:
 def room_to_check(device: torch.device, request: Request) -> float:
     """The bytes that a check plans to use there."""
     return _USABLE * room_on(device, request)
+
+
+def can_check_now(needed_bytes: float, device: torch.device) -> bool:
+    return needed_bytes <= _USABLE * free_bytes(device)
 
 
 def free_bytes(device: torch.device) -> float:

@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from gradcost import SpecError
-from gradcost.engine.slicing import check
+from gradcost.engine import out_of_memory
 from gradcost.engine.slicing.weights import Weights
 from gradcost.engine.techniques import accumulation
 from tests.support.measuring import profile_of
@@ -165,7 +165,7 @@ PADDED = {"kind": "python", "factory": f"{__name__}:padded_at_the_end"}
 
 @pytest.mark.parametrize(("room", "words"), [(2**40, "the whole batch"), (0, "4 other slices")])
 def test_the_check_finds_wrong_weights_on_the_last_slice(monkeypatch, room, words):
-    monkeypatch.setattr(check, "free_bytes", lambda _: room)
+    monkeypatch.setattr(out_of_memory, "free_bytes", lambda _: room)
     assert profile_of(PADDED, accumulate=3).check.adds_up is True
     by_samples = Weights([1 / 3] * 3, whole_bytes=1)
     monkeypatch.setattr(accumulation, "weigh", lambda *_: by_samples)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch.autograd.graph import get_gradient_edge
 
-from gradcost.engine.out_of_memory import free_bytes, unless_out_of_memory
+from gradcost.engine.out_of_memory import can_check_now, unless_out_of_memory
 from gradcost.engine.slicing.batch import Batch, Rows
 from gradcost.engine.slicing.tolerances import LEAST_NORM, tolerances_of
 from gradcost.engine.slicing.weights import MIXES, Weights, summary_of, weigh, weighted
@@ -23,8 +23,6 @@ from gradcost.engine.verify.state import undisturbed
 
 Around = Callable[[], AbstractContextManager[object]]
 
-# The share of the free memory that the whole batch may take. The rest is for gaps and libraries.
-USABLE = 0.7
 _UNCHECKED = "The slices' gradients were not compared with the whole batch's, because {}."
 
 
@@ -69,7 +67,7 @@ def check_slices(
 def _references(
     batch: Batch, slices: Sequence[Rows], weights: Weights, device: torch.device
 ) -> Iterator[tuple[list[Rows], str]]:
-    if weights.whole_bytes <= USABLE * free_bytes(device):
+    if can_check_now(weights.whole_bytes, device):
         yield [range(batch.size)], "the whole batch"
     count = len(slices) + 1 if 2 * len(slices) < batch.size else batch.size // 2
     count -= count == len(slices)

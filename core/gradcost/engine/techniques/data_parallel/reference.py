@@ -11,10 +11,10 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 
 from gradcost.engine.measure.recorder.devices import device_for
-from gradcost.engine.out_of_memory import free_bytes, unless_out_of_memory
+from gradcost.engine.out_of_memory import can_check_now, unless_out_of_memory
 from gradcost.engine.ranks.join import fingerprint
 from gradcost.engine.slicing.batch import Batch
-from gradcost.engine.slicing.check import USABLE, Finding, check_slices, finding_of
+from gradcost.engine.slicing.check import Finding, check_slices, finding_of
 from gradcost.engine.slicing.weights import Weights, weigh
 from gradcost.engine.techniques.data_parallel.shares import (
     Shares,
@@ -101,7 +101,7 @@ def _written(
     batch, device, finding = Batch(step.workload), step.device, Finding(None, [])
     if slices[1:]:
         finding = check_slices(batch, slices, weights, device, step.around_forward)
-    fits = weights.whole_bytes <= USABLE * free_bytes(device)
+    fits = can_check_now(weights.whole_bytes, device)
     is_whole = not slices[1:] or bool(finding.adds_up and fits)
     pieces = [Slice(*own) for own in zip(batch.pieces(slices), weights.values, strict=True)]
     has_drawn = differentiate(step, [Slice(step.workload)] if is_whole else pieces)
