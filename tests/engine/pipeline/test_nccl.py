@@ -126,3 +126,9 @@ def test_tensors_cross_on_the_backends_device_and_arrive_where_they_were(
 def test_a_snippet_takes_its_gpu_before_it_joins_the_group():
     lines = snippet_of(parse_spec({"model": MLP, "strategy": "pipeline"}), "cuda")
     assert 0 < lines.index("torch.cuda.set_device(device)") < lines.index("init_process_group")
+
+
+@pytest.mark.parametrize(("balance", "code"), [("size", '"size"'), (["2"], '["2"]')])
+def test_a_snippet_passes_the_balance_on(balance, code):
+    strategy = {"kind": "pipeline", "stages": 2, "balance": balance}
+    assert f"balance={code}," in snippet_of(parse_spec({"model": MLP, "strategy": strategy}), "cpu")

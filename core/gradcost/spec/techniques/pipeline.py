@@ -1,5 +1,6 @@
 """The strategy `pipeline`: stages of the model on several devices."""
 
+import json
 from collections.abc import Iterator
 from functools import partial
 from typing import Annotated, Any, Literal, Self
@@ -158,7 +159,7 @@ class Pipeline(Technique, Flow, Cuts):
         return ["more stages, more micro-batches or strategy.checkpoint"]
 
     def write(self, code: Snippet) -> None:
-        cuts = f'stages={self.stages * self.parts_per_stage}, balance="{self.balance}"'
+        cuts = f"stages={self.stages * self.parts_per_stage}, balance={json.dumps(self.balance)}"
         options = f'microbatches={self.microbatches}, schedule="{self.schedule}"'
         options += f', checkpoint="{self.checkpoint}"' * (self.checkpoint != "never")
         on_gpus = code.device == "cuda"
