@@ -50,6 +50,8 @@ class EstimateError(GradcostError):
     """The step depends on something that only running it tells."""
 
     kind = "not_estimable"
+    # For a spec. A fit that measures its candidates instead leaves this out.
+    WAY_OUT = "Measure it for real, without --estimate or --gpu, at a size that fits."
 
 
 class CheckpointError(GradcostError):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gradcost.errors import JobFailedError
+from gradcost.errors import EstimateError, JobFailedError
 from gradcost.fit import solve
 from gradcost.fit.batches import largest
 from gradcost.launch import Outcome
@@ -40,7 +40,7 @@ def figures(spec):
 def runner_of(profile, real_extra=0, refuses=None, has_norm=False, adds_up=True):
     def run(spec, _):
         if refuses and spec.estimate == (refuses == "not_estimable"):
-            raise JobFailedError("Not here.", refuses)
+            raise JobFailedError(f"Not here. {EstimateError.WAY_OUT}", refuses)
         resident, peak, cost = figures(spec)
         parts = {"parameters": WEIGHTS, "gradients": WEIGHTS, "optimizer": 2 * WEIGHTS}
         memory = {
@@ -162,6 +162,7 @@ def test_without_the_device_the_best_is_predicted_and_without_estimates_all_run(
     measured = fit(runner_of(mlp_profile, refuses="not_estimable"), 8000)
     assert all(row.measured_peak_bytes for row in measured.candidates)
     assert measured.best.spec == predicted.best.spec
+    assert "Every candidate really ran, as none can be estimated. Not here." in measured.notes
 
 
 def test_each_strategy_has_its_largest_batch(mlp_profile):

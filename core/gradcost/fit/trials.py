@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
 
-from gradcost.errors import JobFailedError, SpecError
+from gradcost.errors import EstimateError, JobFailedError, SpecError
 from gradcost.launch import Outcome
 from gradcost.launch.clock import OutOfTimeError
 from gradcost.launch.memory import default_limit_bytes
@@ -200,7 +200,7 @@ class Trials:
                 raise _too_soon(late) from None
             except JobFailedError:
                 raise error from None
-            cause = str(error).partition(". Measure")[0].removesuffix(".")
+            cause = str(error).partition(EstimateError.WAY_OUT)[0].rstrip(". ")
             self.notes.append(f"Every candidate really ran, as none can be estimated. {cause}.")
         assert trial.predicted is not None
         self._device = trial.predicted.environment.device

@@ -68,9 +68,9 @@ class Kernels:
 
     def refuse(self, reason: str) -> NoReturn:
         source = self._sources.of(sys._getframe(1))
+        place = f" at {source}" if source else ""
         error = EstimateError(
-            f"The step cannot be estimated{f' at {source}' if source else ''}: {reason}. Measure "
-            "it for real, without --estimate or --gpu, at a size that fits."
+            f"The step cannot be estimated{place}: {reason}. {EstimateError.WAY_OUT}"
         )
         self.refusal = self.refusal or error
         raise error
