@@ -1,8 +1,8 @@
 """One time limit holds for all of a job's engine processes, and for a client's wait."""
 
-import socket
 from types import SimpleNamespace
 
+import httpx
 import pytest
 
 from gradcost import Client
@@ -65,8 +65,13 @@ def test_the_estimate_after_running_out_of_memory_has_the_time_that_is_left(
 @pytest.mark.parametrize("kind", [handles.JobHandle, handles.SweepHandle, handles.FitHandle])
 def test_a_wait_gives_up_on_a_service_that_hangs(monkeypatch, kind):
     """Without the deadline, it would bear with the service for three minutes."""
-    monkeypatch.setattr(handles, "_GRACE_SECONDS", 0.05)
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        client = Client(f"http://127.0.0.1:{silent.getsockname()[1]}")
-        with client, pytest.raises(ServiceError, match="timed out"):
-            kind(client._connection, "abc").wait(timeout=0)
+    timeouts = []
+
+    def hang(_, request):
+        timeouts.append(request.extensions["timeout"]["read"])
+        raise httpx.ReadTimeout("timed out")
+
+    monkeypatch.setattr(httpx.HTTPTransport, "handle_request", hang)
+    with Client("http://127.0.0.1:1") as client, pytest.raises(ServiceError, match="timed out"):
+        kind(client._connection, "abc").wait(timeout=0)
+    assert timeouts == [5]

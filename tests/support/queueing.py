@@ -32,13 +32,13 @@ def claim(database, seconds=60, devices=("cpu",), allow_code=False):
     return None
 
 
-def end_leases(database, in_seconds=-1):
+def end_leases(database):
     """Bring the end of every running job's lease forward, as if its time had passed."""
     running = jobs.alias("running")
     numbers = sa.select(running.c.number).where(running.c.status == "running")
     # A frozen worker may have locked its row.
     unlocked = jobs.c.number.in_(numbers.with_for_update(skip_locked=True))
-    database.write(jobs.update().where(unlocked).values(lease_ends=database.now() + in_seconds))
+    database.write(jobs.update().where(unlocked).values(lease_ends=database.now() - 1))
 
 
 def freeze(process, database):

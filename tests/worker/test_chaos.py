@@ -44,8 +44,8 @@ class Saboteur(chaos.Saboteur):
         server.stop()
         eventually(lambda: any(words in worker.log.read_text() for worker in self._workers))
         server.start()
-        # A claim whose reply was lost has nobody to renew it. The workers renew all the others.
-        end_leases(self._database, in_seconds=5)
+        # A claim whose reply was lost has nobody to renew it.
+        end_leases(self._database)
 
 
 @pytest.mark.parametrize(("kind", "faults"), [("sqlite", 5), ("postgres", 7)])
