@@ -211,14 +211,19 @@ def _bytes_beyond(contender, microbatches):
     return yardstick.step_peak_bytes(two_steps) - gradient_bytes
 
 
+def _on_new_ranks(contender, microbatches):
+    """The profiler remembers addresses from its last run, and can report a false free of one."""
+    with closing(Ranks(2)) as ranks:
+        return ranks.run(_bytes_beyond, contender, microbatches)
+
+
 def memory():
     print("1f1b on deep_mlp, a stage's MB beyond parameters, gradients and the batch:")
-    with closing(Ranks(2)) as ranks:
-        for contender in ("gradcost", "stock"):
-            few, many = (ranks.run(_bytes_beyond, contender, count) for count in (8, 32))
-            for stage, (a, b) in enumerate(zip(few, many, strict=True)):
-                sizes = f"{a / 1e6:.2f} at 8, {b / 1e6:.2f} at 32"
-                print(f"  {contender}, stage {stage}: {sizes}, {b / a:.2f}x")
+    for contender in ("gradcost", "stock"):
+        few, many = (_on_new_ranks(contender, count) for count in (8, 32))
+        for stage, (a, b) in enumerate(zip(few, many, strict=True)):
+            sizes = f"{a / 1e6:.2f} at 8, {b / 1e6:.2f} at 32"
+            print(f"  {contender}, stage {stage}: {sizes}, {b / a:.2f}x")
 
 
 if __name__ == "__main__":
