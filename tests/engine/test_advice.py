@@ -118,6 +118,24 @@ def test_a_loop_is_told_to_clear_its_gradients_before_the_forward_pass():
     assert early.advice == []
 
 
+@pytest.mark.parametrize("width", [100, 1000])
+def test_fusing_adam_does_not_save_another_optimizers_temporaries(width):
+    def loop(fused):
+        large, other = (nn.Parameter(torch.ones(size, size)) for size in (900, width))
+        optimizers = torch.optim.Adam([large], fused=fused), torch.optim.RMSprop([other])
+        with gradcost.watch(steps=3) as watch:
+            for _ in range(3):
+                (large.sum() + other.sum()).backward()
+                for optimizer in optimizers:
+                    optimizer.step()
+        return watch.profile
+
+    plain, fused = loop(False), loop(True)
+    saved_bytes = plain.memory.peak_bytes - fused.memory.peak_bytes
+    promised = [advice.bytes for advice in plain.advice if "fused=True" in advice.message]
+    assert promised == [pytest.approx(saved_bytes, rel=0.15)]
+
+
 def test_every_report_ends_with_it_and_it_stays_text(mlp_profile):
     advice = gradcost.profile.Advice(message="Try <b>this</b>\x1b[2J.", change={}, bytes=1000)
     profile = mlp_profile.model_copy(update={"advice": [advice]})

@@ -168,8 +168,12 @@ class _Step:
         return _Change(moved)
 
     def _without_temporaries(self) -> _Change:
+        """Those of Adam. Any other optimizer in the loop keeps its own."""
+        kinds = {type(own) for own in self._owners.optimizers} - {*_ADAMS}
+        others = {f"Optimizer.step#{kind.__name__}.step" for kind in kinds}
         made = (b for b in self.lives.spans if b.call and b.call.phase == "optimizer")
-        return _Change({block: [] for block in made if block.category == "temporary"})
+        adams = (b for b in made if not any(call.name in others for call in ancestry_of(b.call)))
+        return _Change({block: [] for block in adams if block.category == "temporary"})
 
     def _quantised_state(self) -> _Change:
         states = (t for adam in self._adams for own in adam.state.values() for t in own.values())

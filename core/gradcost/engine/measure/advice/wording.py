@@ -54,7 +54,7 @@ _WORDS: dict[Lever, _Words] = {
     "fused": _Words(
         "The peak is in the optimizer's temporary tensors, and a fused optimizer has none.",
         "Set optimizer.implementation: fused.",
-        "Give the optimizer `fused=True`.",
+        "Give Adam or AdamW `fused=True`.",
         {"optimizer": {"implementation": "fused"}},
     ),
     "8-bit": _Words(
