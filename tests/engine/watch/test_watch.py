@@ -248,6 +248,13 @@ def test_a_batch_that_a_thread_made_gets_a_note():
     assert any("given 5.1 kB that NumPy or another thread" in n for n in watched(loop).notes)
 
 
+@pytest.mark.parametrize("steps", range(5, 16))
+def test_a_loop_whose_memory_grows_has_timed_steps_however_long_it_is_watched(steps):
+    kept = []
+    profile = watched(lambda: train(steps, each=lambda _: kept.append(torch.ones(999))), steps)
+    assert not [note for note in profile.notes if "Every step was recorded" in note]
+
+
 def test_a_teachers_forward_pass_is_not_taken_for_an_evaluation():
     teacher = mlp()
 

@@ -36,7 +36,9 @@ def is_recorded(history: History, last: int | None) -> bool:
     if history.has_missed_a_peak or history.lacks_a_line:
         return True
     *_, before, latest = history.peaks_bytes.values()
-    return before != latest and number < min(_LATEST_FIRST_TIMED, (last or SCRIPT_STEPS) - 2)
+    next_chance = number - number % 5 + 8
+    can_wait = next_chance <= _LATEST_FIRST_TIMED and next_chance < (last or SCRIPT_STEPS)
+    return before != latest and can_wait
 
 
 def is_metered(history: History) -> bool:
