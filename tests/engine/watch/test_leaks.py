@@ -4,6 +4,7 @@ import random
 import runpy
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -91,3 +92,16 @@ def test_a_level_that_only_varies_is_rarely_taken_for_a_leak():
     draw = random.Random(0)
     series = ({step: draw.randrange(100) for step in range(31)} for _ in range(2000))
     assert sum(map(trend.keeps_growing, series)) <= 2
+
+
+def test_leaked_graph_nodes_are_not_blamed_on_the_line_that_made_the_weights():
+    model = torch.nn.GRU(8, 8)
+    optimizer, x, kept = torch.optim.SGD(model.parameters()), torch.ones(30, 2, 8), []
+    with gradcost.watch(12) as w:
+        for _ in range(12):
+            optimizer.zero_grad()
+            model(x)[0].sum().backward()
+            optimizer.step()
+            kept.append(model(x)[0].sum())
+    lines = {w.profile.lines[site.source] for site in w.profile.memory.host_leak_sites}
+    assert lines == {"kept.append(model(x)[0].sum())"}

@@ -67,6 +67,7 @@ class Census:
             if holder is not None:
                 words = f"the autograd graph of {holder.collection or holder.path}"
             graph = Holder(words, words, holder is not None and holder.is_bounded)
+            counted = self.old_nodes[graph.words]
             for node in nodes_behind([last], seen):
                 if private.node_number(node) < first_node and not graph.is_bounded:
                     self.old_nodes[graph.words] += 1
@@ -74,7 +75,8 @@ class Census:
                 for saved in (*private.saved_tensors(node), *leaves):
                     for storage in storages_of(saved):
                         self.holders.setdefault(storage.address, graph.then(f" {node.name()}"))
-            if graph.words in self.old_nodes:
+            # Only a tensor that leads to old nodes tells their line. A weight's view would not.
+            if self.old_nodes[graph.words] > counted:
                 for storage in storages_of(tensor):
                     self.graph_tensors[graph.words] = storage.address
 
