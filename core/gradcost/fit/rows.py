@@ -63,6 +63,12 @@ def unknown(trials: Trials) -> list[str]:
             + f", batch {trial.spec.batch_size}" * (trial.spec.batch_size != trials.spec.batch_size)
         )
     return [
-        f"These could not be estimated, and may fit: {'; '.join(dict.fromkeys(own))}. {error}"
+        f"These could not be estimated, and may fit: {_some_of(own)}. {error}"
         for error, own in titles.items()
     ]
+
+
+def _some_of(titles: list[str], most: int = 4) -> str:
+    distinct = list(dict.fromkeys(titles))
+    rest = len(distinct) - most
+    return "; ".join(distinct[:most] + [f"and {rest} more"] * (rest > 0))

@@ -155,7 +155,7 @@ def _add_changes(command: ArgumentParser) -> None:
     counts = {
         "--batch-size": "the number of samples in a whole step, over all slices and devices",
         "--seq-len": "the number of tokens in each sample",
-        "--steps": "how many steps to measure (default: 5 of a model, 30 of a script)",
+        "--steps": "how many steps to measure (default: 30 of a measured script, or else 5)",
     }
     for flag, text in counts.items():
         command.add_argument(flag, type=count, metavar="N", help=text)

@@ -188,9 +188,9 @@ def budget_error(summary: CheckpointSummary) -> BudgetError | None:
     if budget is None or lowest <= budget:
         return None
     return BudgetError(
-        f"step_budget is {budget:,} bytes, but the lowest step peak that can be reached is "
-        f"{lowest} bytes ({format_least_bytes(lowest)}), gradients included. "
-        f"Raise the budget, or use a smaller batch. {' '.join(summary.notes)}".strip(),
+        f"step_budget is {budget} bytes, but the lowest step peak that can be reached is "
+        f"{lowest} bytes, gradients included. Raise the budget to {format_least_bytes(lowest)}, "
+        f"or use a smaller batch. {' '.join(summary.notes)}".strip(),
         lowest,
     )
 
