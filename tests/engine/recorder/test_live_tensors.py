@@ -68,3 +68,16 @@ def test_a_device_can_be_chosen():
     kept = torch.ones(10)
     assert gradcost.memory_report("cpu").bytes >= kept.nbytes
     assert gradcost.memory_report("cuda:7").bytes == 0
+
+
+def test_garbage_that_other_garbage_holds_through_a_graph_does_not_count(growth):
+    def cycle(tensor):
+        members = [tensor]
+        members.append(members)
+        return members
+
+    output = torch.ones(1, requires_grad=True).exp()
+    output.grad_fn.register_hook(lambda *_, held=cycle(torch.ones(100)): None)  # noqa: B008
+    cycle(output.exp())
+    del output
+    assert growth() == (0, 0)

@@ -12,6 +12,8 @@ from gradcost.engine.measure.recorder import private
 from gradcost.engine.measure.recorder.storages import Storage, storages_of
 from gradcost.units import format_bytes
 
+_MOST_COLLECTIONS = 5
+
 
 @dataclass(frozen=True, kw_only=True)
 class MemoryReport:
@@ -30,7 +32,10 @@ def memory_report(device: torch.device | str | None = None) -> MemoryReport:
     Gradients and the tensors that a live graph keeps for its backward pass are included.
     A view counts as its whole storage, because that is what it keeps alive.
     """
-    gc.collect()
+    # Garbage that is held through native code, such as a graph's node, needs a further pass.
+    for _ in range(_MOST_COLLECTIONS):
+        if not gc.collect():
+            break
     storages = live_storages()
     if device is not None:
         wanted = torch.device(device)
