@@ -61,6 +61,8 @@ MODELS = {
 }
 LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
 LLAMA_70B |= {"num_attention_heads": 64, "num_key_value_heads": 8}
+LLAMA_405B = {"hidden_size": 16384, "intermediate_size": 53248, "num_hidden_layers": 126}
+LLAMA_405B |= {"num_attention_heads": 128, "num_key_value_heads": 8, "vocab_size": 128256}
 
 
 def peak_of(spec, **more):
@@ -107,7 +109,11 @@ def large():
     example = read_spec(Path(__file__).parents[1] / "examples/llama-7b.yaml").model_dump(
         mode="json"
     )
-    larger = {"model": example["model"] | {"config": example["model"]["config"] | LLAMA_70B}}
+
+    def llama(sizes, **more):
+        return {"model": example["model"] | {"config": example["model"]["config"] | sizes} | more}
+
+    largest = llama(LLAMA_405B, seq_len=8192) | {"batch_size": 8, "precision": "amp-bf16"}
     for title, changes in {
         "7B, fp32, for this CPU": {"device": "cpu", "precision": "fp32"},
         "7B, bf16, for CUDA": {},
@@ -116,7 +122,8 @@ def large():
             "batch_size": 4,
         },
         "7B, in 4 stages": {"strategy": {"kind": "pipeline", "stages": 4}, "batch_size": 4},
-        "70B, bf16, for CUDA": larger,
+        "70B, bf16, for CUDA": llama(LLAMA_70B),
+        "405B, amp-bf16, 8 samples of 8,192 tokens": largest,
     }.items():
         profile, seconds, rss = watched(example | changes)
         peak = profile.get("error") or f"{profile['memory']['peak_bytes'] / 1e9:.1f} GB"
