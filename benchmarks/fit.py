@@ -21,6 +21,7 @@ from gradcost.launch.environment import callers_environment
 from gradcost.launch.variants import run_variant
 from gradcost.spec import Spec, parse_spec
 from gradcost.spec.fit import Question
+from gradcost.spec.techniques import strategy_title
 from gradcost.wire import Request
 
 BATCHES = {"gpt2": 4, "resnet56": 32, "unet": 4}
@@ -49,6 +50,7 @@ def step_of(spec):
     step = job.step()
     if spec.strategy.kind == "checkpoint":
         aim = spec.strategy.model_dump(exclude={"kind"}) | {"accumulate": spec.accumulate}
+        aim["optimizer_in_backward"] = spec.optimizer.in_backward
         plan = plan_checkpoints(step.workload.model, partial(step.loss, step.slices[0]), **aim)
         step = job.planned(spec.strategy, plan.instructions).step()
     return lambda: (step.workload.clear_gradients(), step())
@@ -78,11 +80,13 @@ def winners(runner):
                 )
                 continue
             own = parse_spec(best.spec)
-            seconds = cpu_seconds(*map(step_of, [own, *(way for way in ways if way != own)]))
+            contenders = [own, *(way for way in ways if way != own)]
+            seconds = cpu_seconds(*map(step_of, contenders))
+            fastest = strategy_title(contenders[seconds.index(min(seconds))].model_dump())
             print(
                 f"{name} at {share:.0%}: {best.title}; {best.measured_peak_bytes / budget:.4f} of "
                 f"the budget, {seconds[0] / min(seconds):.2f}x the best of {len(seconds)} that "
-                f"fit; found in {took:.0f} s",
+                f"fit ({fastest}); found in {took:.0f} s",
                 flush=True,
             )
 
