@@ -120,6 +120,7 @@ def test_one_card_fewer_than_full_training_needs_does_not_fit_and_the_batch_grow
     assert full.way.devices == full.way.spec["batch_size"] == count > 2
     assert "batch is larger" in full.changes_numerics and "gradcost.shard" in full.snippet
     assert f"Full training needs {count} of these cards" in fit_text(answer)
+    assert f"“Full training on {count} cards”: These are the figures" in fit_text(answer)
     assert estimate(parse_spec(full.way.spec)).profile.memory.fits_gpu
     fewer = {"batch_size": count - 1, "data_parallel": {"kind": "fsdp", "devices": count - 1}}
     spec = parse_spec(full.way.spec | fewer | {"expandable_segments": True})

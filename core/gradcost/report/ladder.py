@@ -101,15 +101,22 @@ def figures_of(way: Candidate) -> tuple[str, str, str]:
     return bytes_cell(way.needed_bytes, True), seconds_cell(seconds, True), speed
 
 
+def _named(rungs: list[Rung]) -> str:
+    """The row of full training on more cards has no name for --rung."""
+    names = ", ".join(rung.name for rung in rungs if rung.name)
+    titles = [f"“{rung.title}”" for rung in rungs if not rung.name]
+    return " and ".join([f"--rung {names}"] * bool(names) + titles)
+
+
 def ladder_text(fit: Fit) -> str:
     lines, first = lines_of(fit), fit.first_rung
     cells = [(own.rung.title, own.rung.name, *own[1:5], shortened(own.how, 110)) for own in lines]
     header = ("Ladder", "--rung", "fits", "needs", "step", "samples/s", "how")
-    names = defaultdict(list)
+    rungs = defaultdict(list)
     for own in lines:
         for note in own.rung.notes:
-            names[note].append(own.rung.name)
-    remarks = [f"Note for --rung {', '.join(own)}: {note}" for note, own in names.items()]
+            rungs[note].append(own.rung)
+    remarks = [f"Note for {_named(own)}: {note}" for note, own in rungs.items()]
     parts = [
         "\n".join(map(inert, filter(None, [ladder_headline(fit), cards_needed(fit)]))),
         table(header, "<<<>>><", cells, 110),
