@@ -48,15 +48,17 @@ def verdict_of(profile: Profile) -> Verdict | None:
         fits=fits,
         is_close=gpu.too_close_to_call,
         needs=f"needs {format_bytes(needed)} of {format_bytes(gpu.card_bytes)}",
-        details=[total, *_remarks(gpu, fits), *[_NO_OPTIMIZER] * _lacks_optimizer(profile)],
+        details=[total, *_remarks(gpu, fits), *optimizer_notes(profile)],
     )
 
 
-def _lacks_optimizer(profile: Profile) -> bool:
-    """A Hub id has none, and would seem to fit in half of what its training needs."""
+def optimizer_notes(profile: Profile) -> list[str]:
+    """Without an optimizer, a model would seem to fit in half of what its training needs."""
     spec = profile.spec
-    may_bring_one = spec.model.kind in ("python", "script")
-    return spec.backward and spec.optimizer.kind == "none" and not may_bring_one
+    may_name_one = spec.backward and spec.optimizer.kind == "none" and spec.model.kind != "script"
+    # A factory may bring an optimizer of its own.
+    has_update = any(function.phase == "optimizer" for function in profile.functions)
+    return [_NO_OPTIMIZER] * (may_name_one and not has_update)
 
 
 def _remarks(gpu: GpuMemory, fits: bool) -> Iterator[str]:

@@ -15,6 +15,7 @@ from gradcost.report.html.standalone import standalone_page
 from gradcost.report.text import profile_text
 from tests.support.measuring import profile_of
 from tests.support.processes import gradcost
+from tests.support.specs import factory
 
 MIB = 2**20
 # Its weight has 64 MiB, and its input and output 16 MiB each.
@@ -102,6 +103,14 @@ def test_a_verdict_on_training_says_so_if_it_counts_no_optimizer(roomy):
 
     assert "No optimizer is counted" in text(optimizer="none")
     assert "No optimizer is counted" not in text(optimizer="sgd") + profile_text(roomy)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_told"), [("plain", True), ("own_optimizer", False), ("own_step", False)]
+)
+def test_a_factory_is_told_of_a_missing_optimizer_only_if_it_brings_none(name, is_told):
+    text = profile_text(profile_of(factory(name), gpu="t4", device="cuda"))
+    assert ("No optimizer is counted" in text) == is_told
 
 
 def test_a_head_that_no_longer_fits_regresses_although_its_peak_is_the_same(roomy, small):

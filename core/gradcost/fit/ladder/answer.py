@@ -11,13 +11,13 @@ from gradcost.fit.numerics import change_of, doubts_about, mixes_samples
 from gradcost.fit.rows import candidate, cut_short, frontier_of, unknown
 from gradcost.fit.snippet import snippet_of
 from gradcost.fit.trials import Runner, Trial, Trials
+from gradcost.report.cards import optimizer_notes
 from gradcost.schema.answers import Candidate, Fit, Rung
 from gradcost.spec import Spec, parse_spec
 from gradcost.spec.fit import Question
 from gradcost.spec.techniques.precision import Precision
 
 _ADAMW = "The spec names no optimizer, so this is for AdamW."
-_NO_OPTIMIZER = "There is no optimizer, so no state is counted. Name one, as in optimizer: adamw."
 _NO_RATES = (
     "No time is predicted, so the candidates are ranked by their ops' FLOPs and bytes. "
     "To rank them by time, give the card's flops and bandwidth."
@@ -133,8 +133,7 @@ def _notes(asked: Spec, trials: Trials) -> Iterator[str]:
     assert plain is not None
     if spec.optimizer.kind != asked.optimizer.kind:
         yield _ADAMW
-    elif spec.backward and spec.optimizer.kind == "none" and not plain.memory.at_peak["optimizer"]:
-        yield _NO_OPTIMIZER
+    yield from optimizer_notes(plain)
     if plain.time.predicted_step_seconds is None:
         yield _NO_RATES
     yield from plain.notes
