@@ -12,6 +12,8 @@ from gradcost.engine.measure.history import History
 from gradcost.engine.measure.recorder.threads import is_distributed
 from gradcost.spec.root import SCRIPT_STEPS
 
+# Among the first steps, the third and the fourth of every five may be timed.
+_CYCLE, _TIMED = 5, (3, 4)
 _SPACING = 1.5
 _LATER = frozenset(round(SCRIPT_STEPS * _SPACING**power) for power in range(1, 60))
 # A loop whose memory is on the move is timed only from here on, so that a failure has its lines.
@@ -30,13 +32,14 @@ def is_recorded(history: History, last: int | None) -> bool:
     number = history.steps + 1
     if number > SCRIPT_STEPS or number == last:
         return number == last or number in _LATER
-    if number % 5 not in (3, 4) or len(history.peaks_bytes) < 2:
+    cycle, place = divmod(number, _CYCLE)
+    if place not in _TIMED or len(history.peaks_bytes) < 2:
         return True
     # What happened in a timed step may come again in just such steps.
     if history.has_missed_a_peak or history.lacks_a_line:
         return True
     *_, before, latest = history.peaks_bytes.values()
-    next_chance = number - number % 5 + 8
+    next_chance = (cycle + 1) * _CYCLE + _TIMED[0]
     can_wait = next_chance <= _LATEST_FIRST_TIMED and next_chance < (last or SCRIPT_STEPS)
     return before != latest and can_wait
 
