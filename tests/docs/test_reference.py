@@ -109,7 +109,8 @@ def test_the_help_gives_the_defaults_that_the_spec_fills_in():
     fit = dict(command_tables.commands())["gradcost fit"]
     helps = {action.dest: action.help for action in fit._actions}
     model, script = (parse_spec({"model": own}) for own in (MLP, SECTIONS["script"][0][1]))
-    assert f"{script.steps} of a measured script, or else {model.steps})" in helps["steps"]
+    defaults = f"(default: {script.steps} of a measured script, or else {model.steps})"
+    assert defaults in helps["steps"]
     assert f"(default: {Question.model_fields['runs'].default})" in helps["runs"]
 
 

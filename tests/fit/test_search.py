@@ -218,6 +218,7 @@ def test_candidates_that_could_not_be_estimated_are_named_and_not_said_to_be_too
     found = fit(failing(runner_of(mlp_profile), lambda spec: spec.accumulate > 1), 4500)
     text = fit_text(found)
     assert text.startswith("Nothing that could be estimated fits")
+    assert "may fit: " in found.notes[0]
     assert found.notes[0].count("plain in ") == 4 and "; and 2 more. " in found.notes[0]
     assert found.notes[0].endswith("It reads a value.")
     rows = [line.split() for line in text.splitlines() if line.startswith("  plain in")]
